@@ -1,0 +1,1 @@
+"""The GPU back end: pure planners that turn shapes into launches, and their runtime."""

@@ -1,0 +1,91 @@
+"""The call path shared by every kind of GPU array. A repeated call is one cache hit."""
+
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cuquant.arrays import Array, Layout, Spec
+from cuquant.cuda.program import Gpu, Program
+from cuquant.interop.kind import Kind
+from cuquant.interop.numpy_arrays import as_argument, layout_of
+from cuquant.op import Op
+
+CACHED_PROGRAMS = 4096
+
+
+class GpuKind(Kind):
+    array_type: ClassVar[type]
+
+    @abstractmethod
+    def describe(self, array: Array) -> tuple[int, Hashable]:
+        """The address, and whatever determines the layout, in the form that is cheapest to get."""
+
+    def layout(self, description: Any) -> Layout:
+        return Layout(*description)
+
+    @abstractmethod
+    def adopt(self, array: Array) -> Array:
+        """Another kind's GPU array as one of this kind, over the same memory."""
+
+    @abstractmethod
+    def gpu(self, device: int) -> Gpu: ...
+
+    @abstractmethod
+    def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
+        """A new dense array on the current device, which is `like`'s, and its address."""
+
+    @abstractmethod
+    def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
+        """Run `program` on this kind's current stream, with scratch that is safe there."""
+
+    def call(
+        self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
+    ) -> Sequence[Array]:
+        addresses: list[Any] = []
+        descriptions: list[Hashable] = []
+        borrowed = []  # keeps adopted arrays alive until their kernels are queued
+        for array in operands + outs:
+            address: Any = 0
+            description = None
+            if isinstance(array, self.array_type):
+                address, description = self.describe(array)
+            elif array is not None:
+                array = as_argument(op, len(addresses), array)
+                if isinstance(array, np.ndarray):
+                    address, description = array, layout_of(array)
+                else:
+                    borrowed.append(self.adopt(array))
+                    address, description = self.describe(borrowed[-1])
+            addresses.append(address)
+            descriptions.append(description)
+
+        program = prepare(self, op, options, *descriptions)
+        if outs:
+            program.check_overlap(addresses)
+
+        previous = program.gpu.enter()
+        try:
+            results = list(outs)
+            for spec in program.allocations:
+                array, address = (None, 0) if spec is None else self.empty(spec, operands[0])
+                results.append(array)
+                addresses.append(address)
+            self.launch(program, addresses, operands[0])
+        finally:
+            if previous is not None:
+                program.gpu.leave(previous)
+        return results
+
+
+@lru_cache(maxsize=CACHED_PROGRAMS)
+def prepare(kind: GpuKind, op: Op, options: Any, *descriptions: Hashable) -> Program:
+    layouts: list[Any] = [
+        item if item is None or isinstance(item, Layout) else kind.layout(item)
+        for item in descriptions
+    ]
+    count = len(op.operands)
+    results = op.check(options, layouts[:count], layouts[count:])
+    return Program(kind.gpu(layouts[0].device), op, options, layouts, results)

@@ -1,0 +1,71 @@
+"""Host arrays, which run the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cuquant.arrays import HOST, UINT8, Array, Layout
+from cuquant.interop import as_array, kind_of
+from cuquant.interop.kind import Kind
+from cuquant.op import Op, OverlapCheck
+
+
+def layout_of(array: Array) -> Layout:
+    """A host array's layout. Of any other, just enough for `Op.check` to say where it is."""
+    if isinstance(array, np.ndarray):
+        return Layout(array.shape, array.dtype, array.strides, 0, HOST)
+    kind = kind_of(array)
+    spec = kind.spec(array)
+    return Layout(*spec, spec.dense_strides, 0, kind.device(array))
+
+
+def as_argument(op: Op, slot: int, value: Any) -> Array:
+    """The operand or out in `slot` as an array: a NumPy one if it is on the host."""
+    if slot < len(op.operands):
+        array = as_array(op.name, op.operands[slot].name, value, op.operands[slot].dtypes[0])
+    elif hasattr(value, "__dlpack__"):
+        array = as_array(op.name, "out", value)
+    else:
+        raise TypeError(f"{op.name}: out must be an array, not {type(value).__name__}")
+    kind = kind_of(array)
+    return kind.to_host(array) if kind.device(array) == HOST else array
+
+
+class NumpyKind(Kind):
+    def call(
+        self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
+    ) -> Sequence[Array]:
+        count = len(operands)
+        arrays: list[Any] = [
+            None if value is None else as_argument(op, slot, value)
+            for slot, value in enumerate(operands + outs)
+        ]
+        layouts = [None if array is None else layout_of(array) for array in arrays]
+        specs = op.check(options, layouts[:count], layouts[count:])
+        OverlapCheck(op, layouts)([0 if array is None else array.ctypes.data for array in arrays])
+        if any(out is not None and not out.flags.writeable for out in arrays[count:]):
+            raise ValueError(f"{op.name}: out is read-only")
+
+        with np.errstate(all="ignore"):
+            results = op.reference(options, *arrays[:count])
+        for out, result in zip(arrays[count:], results, strict=False):
+            if out is not None:
+                out[...] = result
+        fresh = [
+            None if spec is None else np.asarray(result, order="C").reshape(spec.shape)
+            for result, spec in zip(results, specs, strict=True)
+        ]
+        return [*outs, *fresh[len(outs) :]]
+
+    def device(self, array: Array) -> int:
+        return HOST
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def as_codes(self, array: Array) -> Array:
+        return array.view(UINT8) if array.dtype.name.startswith("float8") else array
+
+
+NUMPY = NumpyKind()

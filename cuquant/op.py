@@ -1,0 +1,137 @@
+"""An op as data: its operands, its shape rule, and its two back ends.
+
+Every public function packs its settings into one hashable `options` value and hands its arrays,
+flat, to `cuquant.interop.call`. Array kinds know nothing else of an op.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuquant.arrays import BFLOAT16, HOST, VALUE_DTYPES, VECTOR_BYTES, DType, Layout, Spec
+from cuquant.arrays import device_name as where
+from cuquant.checks import blame, either
+
+
+class Operand(NamedTuple):
+    name: str
+    dtypes: tuple[DType, ...] = VALUE_DTYPES  # a list becomes the first
+    optional: bool = False
+    small: bool = False  # may be on the host when the call runs on a GPU
+    scalar_only: bool = False  # but only if it is 0-d
+    reusable: bool = False  # `out` may be exactly this array
+    mutated: bool = False
+    alignment: int = VECTOR_BYTES  # kernels get a copy unless it is dense and aligned to this
+
+    def may_stay_on_host(self, layout: Layout) -> bool:
+        return self.small and layout.device == HOST and not (self.scalar_only and layout.shape)
+
+    def check(self, spec: Spec | None) -> None:
+        if spec is None:
+            if not self.optional:
+                raise TypeError(f"{self.name} must be an array, not None")
+        elif spec.dtype not in self.dtypes:
+            best = self.dtypes[0]
+            spelling = "ml_dtypes.bfloat16" if best == BFLOAT16 else f"numpy.{best}"
+            raise TypeError(
+                f"{self.name} must be {either(self.dtypes)}, not {spec.dtype}; "
+                f"convert it with {self.name}.astype({spelling})"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """The first operand decides where a call runs, and what kind of array it returns.
+
+    An absent operand or result is None throughout.
+    """
+
+    name: str
+    operands: tuple[Operand, ...]
+    # (options, *operand specs) -> result specs. Raises TypeError or ValueError for bad arguments.
+    results: Callable[..., tuple[Spec | None, ...]]
+    # (options, *NumPy operands) -> new NumPy results
+    reference: Callable[..., tuple[np.ndarray | None, ...]]
+    # (plan, options, *operand buffers, *result buffers), all dense and aligned. Adds launches.
+    plan: Callable[..., None]
+
+    def result_specs(self, options: Any, specs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
+        with blame(self.name):
+            for operand, spec in zip(self.operands, specs, strict=True):
+                operand.check(spec)
+            return self.results(options, *specs)
+
+    def check(
+        self, options: Any, operands: Sequence[Layout | None], outs: Sequence[Layout | None]
+    ) -> tuple[Spec | None, ...]:
+        """Check all but addresses, and give the results. `outs` stand for the first results."""
+        results = self.result_specs(options, [layout and layout.spec for layout in operands])
+        lead = operands[0]
+        assert lead is not None
+        with blame(self.name):
+            for operand, layout in zip(self.operands, operands, strict=True):
+                if layout and not operand.may_stay_on_host(layout):
+                    self._check_device(operand.name, layout, lead)
+            for layout, result in zip(outs, results, strict=False):
+                if (layout and layout.spec) != result:
+                    found = layout and layout.spec
+                    raise ValueError(f"out must hold {result}, not {found}")
+                if layout:
+                    self._check_device("out", layout, lead)
+                    if layout.spec.size and _repeats_memory(layout):
+                        raise ValueError(f"out must not be broadcast: strides are {layout.strides}")
+        return results
+
+    def _check_device(self, name: str, layout: Layout, lead: Layout) -> None:
+        if layout.device != lead.device:
+            raise ValueError(
+                f"{name} is on {where(layout.device)} and {self.operands[0].name} is on "
+                f"{where(lead.device)}; operands must be on one device"
+            )
+
+
+def _repeats_memory(layout: Layout) -> bool:
+    """Whether two indices name one element, as in a broadcast or a sliding window."""
+    start, end = layout.extent
+    return any(stride == 0 for _, stride in layout.steps) or end - start < layout.spec.nbytes
+
+
+class OverlapCheck:
+    """Refuses an `out` that shares memory with an input. Ranges are worked out once a plan."""
+
+    def __init__(self, op: Op, layouts: Sequence[Layout | None]) -> None:
+        """`layouts` are the operands', then the outs'."""
+        self._op = op
+        self._layouts = {
+            slot: layout for slot, layout in enumerate(layouts) if layout and layout.spec.size
+        }
+        self._pairs = [
+            (out, other, theirs.extent[0] - ours.extent[1], theirs.extent[1] - ours.extent[0])
+            for out, ours in self._layouts.items()
+            for other, theirs in self._layouts.items()
+            if out >= len(op.operands) and other < out and ours.device == theirs.device
+        ]
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        for out, other, low, high in self._pairs:
+            if low < addresses[out] - addresses[other] < high:
+                self._look_closer(out, other, addresses)
+
+    def _look_closer(self, out: int, other: int, addresses: Sequence[int]) -> None:
+        ours, theirs = self._layouts[out], self._layouts[other]
+        operands = self._op.operands
+        operand = operands[other] if other < len(operands) else Operand("another part of out")
+        same = (ours.spec, ours.steps, addresses[out]) == (
+            theirs.spec,
+            theirs.steps,
+            addresses[other],
+        )
+        if same and operand.reusable:
+            return
+        if np.shares_memory(ours.phantom(addresses[out]), theirs.phantom(addresses[other])):
+            rule = f"be exactly {operand.name}, or " if operand.reusable else ""
+            raise ValueError(
+                f"{self._op.name}: out overlaps {operand.name}; it must {rule}lie apart from it"
+            )

@@ -1,0 +1,77 @@
+// The vocabulary of every kernel. No CUDA header is included, so NVRTC alone can compile them.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+using u64 = unsigned long long;
+
+struct f16 {
+  u16 bits;
+};
+
+struct bf16 {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+struct Nothing {};
+
+constexpr int kWarp = 32;
+constexpr int kMaxThreads = 1024;
+constexpr u32 kAllLanes = 0xFFFFFFFF;
+
+// The fields of a float32.
+constexpr int kFloatMantissaBits = 23;
+constexpr int kFloatBias = 127;
+constexpr u32 kSignBit = 0x80000000;
+constexpr u32 kMagnitudeBits = 0x7FFFFFFF;
+constexpr u32 kInfinityBits = 0x7F800000;
+constexpr u32 kNanBits = 0x7FFFFFFF;
+constexpr float kFloatMax = 3.40282347e38f;
+
+DEVICE u32 bits_of(float value) {
+  return __float_as_uint(value);
+}
+DEVICE float float_of(u32 bits) {
+  return __uint_as_float(bits);
+}
+DEVICE float power_of_two(int exponent) {
+  return float_of(u32(exponent + kFloatBias) << kFloatMantissaBits);
+}
+
+DEVICE int lane_index() {
+  return threadIdx.x % kWarp;
+}
+
+// Raw bytes in registers, aligned for the widest access that they allow.
+template <int kCount>
+struct alignas(kCount >= 4 ? 16 : 4 * kCount) Words {
+  u32 word[kCount];
+};
+
+// Division by a constant that the planner knows, exact below 2^63.
+struct Divider {
+  i64 divisor;
+  u64 magic;
+  int shift;
+
+  DEVICE i64 quotient(i64 dividend) const { return __umul64hi(u64(dividend) << 1, magic) >> shift; }
+};
+
+// A 0-d operand, in device memory or passed by value from the host.
+template <class T>
+struct Scalar {
+  const T* pointer;
+  T value;
+
+  DEVICE T get() const { return pointer ? *pointer : value; }
+};
