@@ -1,0 +1,84 @@
+"""Plans quantize, dequantize, fake_quantize and swizzle_scales."""
+
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from cuquant.arrays import Spec, ceil_div
+from cuquant.checks import axis_index
+from cuquant.cuda import drivers, sinks, slots
+from cuquant.cuda.params import Buffer, Struct, divider, struct
+from cuquant.cuda.plan import Plan, kernel
+from cuquant.cuda.routing import Target, emit
+from cuquant.formats import FORMATS
+from cuquant.quantizer import Recipe
+
+if TYPE_CHECKING:
+    from cuquant.ops.quantization import Decoding
+
+SWIZZLE_THREADS = 256
+_SCALE_ENCODINGS = {"mx": "E8M0Scale", "nvfp4": "E4M3Scale"}
+
+
+def pass_through(plan: Plan, options: None, x: Buffer, target: Target) -> None:
+    emit(plan, drivers.load(x), target)
+
+
+def fake_quantize(plan: Plan, recipe: Recipe, x: Buffer, *buffers: Any) -> None:
+    scale, seed, groups, multiplier, history, y = buffers
+    target = sinks.Quantization(
+        recipe, x.spec, scale, seed, groups, multiplier, history, round_trip=y
+    )
+    emit(plan, drivers.load(x), target)
+
+
+def dequantize(
+    plan: Plan,
+    decoding: "Decoding",
+    data: Buffer,
+    scales: Buffer,
+    tensor_scale: Buffer | None,
+    counts: Buffer | None,
+    y: Buffer,
+) -> None:
+    if not y.size:
+        return
+    scheme, shape, dtype = decoding
+    format, moved, block = FORMATS[scheme.format], scheme.moved(shape), scheme.block
+    groups = None if counts is None else slots.find_groups(plan, counts, moved[0])
+
+    encoding = _SCALE_ENCODINGS.get(format.family, "Float32Scale")
+    inner = _stored(plan, encoding, scales, slots.of_block(block, moved, groups))
+    outer = struct("Nothing")
+    if tensor_scale is not None:
+        each = slots.of_block("row" if scheme.row_scaled else "tensor", moved, groups)
+        outer = _stored(plan, "Float32Scale", tensor_scale, each)
+    codes = sinks.code_array(format.element, data, moved[-1])
+    decoder = struct(
+        "Decode", dtype, format.element.name, inner, outer, codes=codes, inner=inner, outer=outer
+    )
+    source = drivers.Source(
+        decoder, Spec(moved, dtype), drivers.vector_words(dtype), flat=scheme.joins_rows(moved[-1])
+    )
+    if groups is not None:
+        source = drivers.padded(source, groups.end)
+
+    axis = axis_index(scheme.axis, len(shape))
+    if moved[-1] == 1 or prod(shape[axis + 1 :]) == 1:
+        drivers.stream(plan, source, drivers.store(y))
+    else:
+        drivers.transpose(plan, source, drivers.store(y), (axis, len(shape) - 1))
+
+
+def _stored(plan: Plan, encoding: str, scales: Buffer, each: Struct) -> Struct:
+    return struct("StoredScales", encoding, each, scales=plan.on_device(scales), slots=each)
+
+
+def swizzle_scales(plan: Plan, options: None, scales: Buffer, tiled: Buffer) -> None:
+    rows, columns = scales.shape
+    units = tiled.size // 16
+    plan.launch(
+        kernel("quantize/swizzle.cu", "swizzle_scales"),
+        ceil_div(units, SWIZZLE_THREADS),
+        SWIZZLE_THREADS,
+        *(scales, rows, columns, divider(ceil_div(columns, 4)), tiled, units),
+    )

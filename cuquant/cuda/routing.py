@@ -1,0 +1,163 @@
+"""Takes a source to its target. The scope of the target's scale picks the driver.
+
+Whatever no driver can fuse takes the general path: the values go to scratch memory first.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from math import prod
+from typing import TypeAlias
+
+from cuquant.arrays import UINT32, Spec, ceil_div, next_power_of_two
+from cuquant.checks import axis_index
+from cuquant.cuda import copy, drivers, sinks, slots
+from cuquant.cuda.drivers import PATCH_ROWS, VECTOR, WARP_VALUES, Source
+from cuquant.cuda.params import Buffer, Struct, struct
+from cuquant.cuda.plan import Plan, matrix_of
+from cuquant.cuda.sinks import Quantization
+
+Target: TypeAlias = Buffer | Quantization
+
+ONE_BLOCK_VALUES = 8192  # up to here, one block finds a tensor's scale and encodes in one launch
+
+
+def emit(plan: Plan, source: Source, target: Target) -> None:
+    if isinstance(target, Buffer):
+        if target.size:
+            drivers.stream(plan, source, drivers.store(target))
+        return None
+    shape = target.spec.shape
+    axis = axis_index(target.recipe.scheme.axis, len(shape))
+    moved = target.recipe.scheme.moved(shape)
+    if not target.spec.size or target.width == 1 or prod(shape[axis + 1 :]) == 1:
+        if moved != shape and not source.flat:
+            return _emit_unfused(plan, source, target)
+        return _along_rows(plan, replace(source, spec=Spec(moved, source.spec.dtype)), target)
+    return _along_columns(plan, source, target, axis)
+
+
+@contextmanager
+def dense_values(plan: Plan, target: Target) -> Iterator[Buffer]:
+    """The general path: a buffer for an op to fill, which is then quantized if need be."""
+    if isinstance(target, Buffer):
+        yield target
+    else:
+        values = plan.scratch(*target.spec)
+        yield values
+        emit(plan, drivers.load(values), target)
+
+
+def warp_sink(plan: Plan, target: Quantization) -> tuple[Struct, int] | None:
+    """A sink that needs no first pass and no more than a warp, and the lanes that its blocks span.
+
+    Fragments must then stand in lanes as their columns do in a block. Groups are not looked at.
+    """
+    block = target.recipe.scheme.block
+    if isinstance(block, tuple) or (target.format.family == "nvfp4" and target.is_computed):
+        return None
+    if not target.is_computed:
+        lanes = block // VECTOR if isinstance(block, int) else 1
+        return sinks.sink(plan, target, sinks.known_scaler(plan, target)), lanes
+    if block == "tensor" or not target.width:
+        return None
+    length = target.width if isinstance(block, str) else min(block, target.width)
+    if isinstance(block, int) and block <= WARP_VALUES:
+        length = block
+    if length > WARP_VALUES:
+        return None
+    lanes = next_power_of_two(ceil_div(length, VECTOR))
+    scope = sinks.in_lanes(lanes, ceil_div(target.width, length))
+    return sinks.sink(plan, target, sinks.local_scaler(target, scope)), lanes
+
+
+def _emit_unfused(plan: Plan, source: Source, target: Quantization) -> None:
+    with dense_values(plan, target) as values:
+        emit(plan, source, values)
+
+
+def _runs_fit(source: Source, target: Quantization) -> bool:
+    """Whether each scale block lies within one of a source's runs, or covers them all."""
+    block = target.recipe.scheme.block
+    if source.runs == 1 or block == "tensor":
+        return True
+    if block == "row":
+        return target.width > WARP_VALUES
+    return isinstance(block, int) and block <= WARP_VALUES and source.run_length % block == 0
+
+
+def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
+    if not _runs_fit(source, target):
+        return _emit_unfused(plan, source, target)
+    groups = None
+    if target.groups is not None:
+        counts = plan.on_device(target.groups)
+        groups = slots.find_groups(plan, counts, source.matrix[0])
+        source = drivers.padded(source, groups.end)
+        if target.counts is not None:
+            copy.copy(plan, counts, target.counts)
+
+    block, widest = target.recipe.scheme.block, target.widest_block
+    flat = target.recipe.scheme.joins_rows(target.width)
+    if found := warp_sink(plan, target):
+        sink, lanes = found
+        flat = flat or (widest == "row" and target.width == lanes * VECTOR)
+        return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
+
+    held = sinks.local_scaler(target, sinks.HELD)
+    if isinstance(block, tuple) and source.spec.size:
+        scaler = held if widest == block else _wide_scaler(plan, source, target, groups)
+        return drivers.tiles(plan, source, sinks.sink(plan, target, scaler), block)
+    if not isinstance(widest, str):
+        if isinstance(widest, int) and source.spec.size:
+            drivers.rows(plan, source, sinks.sink(plan, target, held), widest)
+        return None
+    if widest == "row" and 0 < target.width <= drivers.longest_held_row(source):
+        return drivers.rows(plan, source, sinks.sink(plan, target, held))
+    if widest == "tensor" and flat and source.flat and 0 < source.spec.size <= ONE_BLOCK_VALUES:
+        one_row = replace(source, spec=Spec((source.spec.size,), source.spec.dtype))
+        return drivers.rows(plan, one_row, sinks.sink(plan, target, held))
+
+    sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, groups))
+    lanes = block // VECTOR if isinstance(block, int) else 1
+    return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
+
+
+def _wide_scaler(
+    plan: Plan, source: Source, target: Quantization, groups: slots.Groups | None = None
+) -> Struct:
+    """The scaler of a scale that no block holds. A computed one costs a first pass."""
+    if not target.is_computed:
+        return sinks.known_scaler(plan, target)
+    widest = target.widest_block
+    count = matrix_of(source.spec)[0] if widest == "row" else 1
+    if widest == "tensor" and target.groups is not None:
+        count = target.groups.size
+    peaks = plan.zeros((count + 1,), UINT32)
+    each = slots.of_block(widest, source.spec.shape, groups)
+    measure = struct("Measure", each, peaks=peaks, slots=each)
+    drivers.stream(plan, source, measure, flat=widest == "tensor", backwards=True)
+    return sinks.measured_scaler(target, peaks, each)
+
+
+def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) -> None:
+    shape, scheme = target.spec.shape, target.recipe.scheme
+    if source.runs > 1 or not (source.flat or axis == len(shape) - 2):
+        return _emit_unfused(plan, source, target)
+    split, block, widest = (axis, axis + 1), scheme.block, target.widest_block
+    returns = target.round_trip is not None
+
+    found = warp_sink(plan, target)
+    if found and found[1] * VECTOR <= PATCH_ROWS:
+        return drivers.transpose(plan, source, found[0], split, returns=returns)
+    if widest == "tensor" and not isinstance(block, tuple):
+        sink = sinks.sink(plan, target, _wide_scaler(plan, source, target))
+        return drivers.transpose(plan, source, sink, split, returns=returns)
+
+    turned = plan.scratch(scheme.moved(shape), target.spec.dtype)
+    drivers.transpose(plan, source, drivers.store(turned), split)
+    if target.round_trip is None:
+        return _along_rows(plan, drivers.load(turned), target)
+    _along_rows(plan, drivers.load(turned), replace(target, round_trip=turned))
+    back = (axis, len(shape) - 1)
+    return drivers.transpose(plan, drivers.load(turned), drivers.store(target.round_trip), back)

@@ -1,0 +1,139 @@
+"""Plans the structs of a quantizing sink: its element, rule, scaler, rounding and output."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cuquant.arrays import Spec, ceil_div
+from cuquant.cuda.params import Buffer, Struct, struct
+from cuquant.cuda.plan import Plan
+from cuquant.formats import E2M1, E4M3, FORMATS, INTEGER, Block, Element, Format, mx_carry
+from cuquant.quantizer import Recipe
+
+HELD = struct("Held")
+_ALL_BITS, _SIGN_AND_EXPONENT = np.uint32(0xFFFFFFFF), np.uint32(0xFF800000)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Where an op's values go when they are quantized: a quantizer's operands, then its results."""
+
+    recipe: Recipe
+    spec: Spec  # of the values
+    scale: Buffer | None
+    seed: Buffer | None
+    groups: Buffer | None
+    multiplier: Buffer | None
+    history: Buffer | None
+    data: Buffer | None = None
+    scales: Buffer | None = None
+    tensor_scale: Buffer | None = None
+    counts: Buffer | None = None  # takes a copy of `groups`
+    round_trip: Buffer | None = None  # takes the decoded values, in place of all the parts
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.recipe.scheme.format]
+
+    @property
+    def width(self) -> int:
+        return self.recipe.scheme.moved(self.spec.shape)[-1]
+
+    @property
+    def widest_block(self) -> Block:
+        """What shares the widest scale: the only one, except in nvfp4."""
+        scheme = self.recipe.scheme
+        if self.format.family == "nvfp4":
+            return "row" if scheme.row_scaled else "tensor"
+        return scheme.block
+
+    @property
+    def widest_scales(self) -> Buffer | None:
+        return self.tensor_scale if self.format.family == "nvfp4" else self.scales
+
+    @property
+    def is_computed(self) -> bool:
+        return self.scale is None and self.multiplier is None
+
+
+def in_lanes(lanes: int, per_row: int) -> Struct:
+    return struct("InLanes", lanes, per_row=per_row)
+
+
+def local_scaler(target: Quantization, scope: Struct) -> Struct:
+    rule = _rule(target)
+    return struct("Local", rule, scope, scales=target.widest_scales, rule=rule, scope=scope)
+
+
+def measured_scaler(target: Quantization, peaks: Buffer, slots: Struct) -> Struct:
+    rule = _rule(target)
+    return struct(
+        "Measured",
+        rule,
+        slots,
+        scales=target.widest_scales,
+        count=peaks.size - 1,
+        peaks=peaks,
+        rule=rule,
+        slots=slots,
+    )
+
+
+def known_scaler(plan: Plan, target: Quantization) -> Struct:
+    """The scaler of a given or a delayed scale."""
+    scales = target.widest_scales
+    if target.scale is None:
+        return struct(
+            "Delayed", scales=scales, multiplier=target.multiplier, history=target.history
+        )
+    count = scales.size if scales else 0
+    given = plan.scalar(target.scale)
+    return struct("Given", target.scale.dtype, scales=scales, count=count, given=given)
+
+
+def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
+    """The whole sink, round the scaler of the widest scale."""
+    recipe, element = target.recipe, target.format.element
+    if target.format.family == "nvfp4":
+        block = recipe.scheme.block
+        scope = in_lanes(2, ceil_div(target.width, block)) if isinstance(block, int) else HELD
+        searches = recipe.scale_rule == "mse"
+        scaler = struct(
+            "TwoLevel", scaler, scope, searches, scales=target.scales, outer=scaler, scope=scope
+        )
+
+    rounding = struct("Nearest")
+    if target.seed is not None:
+        rounding = struct("Stochastic", target.seed.dtype, seed=plan.scalar(target.seed))
+    limits = {"lowest": float(recipe.qmin), "highest": float(recipe.qmax)}
+    encoder = struct(element.name, **limits) if element is INTEGER else struct(element.name)
+    quantizer = struct(
+        "Quantizer", encoder, scaler, rounding, scaler=scaler, rounding=rounding, element=encoder
+    )
+    if target.data is None:
+        array = target.round_trip
+        return struct("RoundTrip", quantizer, target.spec.dtype, quantizer=quantizer, array=array)
+    codes = code_array(element, target.data, target.width)
+    return struct("Encode", quantizer, quantizer=quantizer, output=codes)
+
+
+def code_array(element: Element, data: Buffer, width: int) -> Struct:
+    return struct(
+        "CodeArray", element.bits, bytes=data, row_bytes=ceil_div(width * element.bits, 8)
+    )
+
+
+def _rule(target: Quantization) -> Struct:
+    recipe, element, family = target.recipe, target.format.element, target.format.family
+    if family == "mx":
+        return struct("MxRule", element.name, carry=np.uint32(mx_carry(element, recipe.scale_rule)))
+    if family == "int8":
+        return struct("Int8Rule", highest=float(recipe.qmax))
+    if family == "nf4":
+        return struct("Nf4Rule")
+    return struct(
+        "ReciprocalRule",
+        largest=E2M1.largest * E4M3.largest if family == "nvfp4" else element.largest,
+        least_peak=abs(recipe.amax_epsilon),  # -0 would compare as the largest of all
+        kept_bits=_SIGN_AND_EXPONENT if recipe.scale_rule == "pow2" else _ALL_BITS,
+    )

@@ -1,0 +1,131 @@
+"""`quantize=` for any op: its first result goes through a quantizer.
+
+On the GPU the op's planner is handed a `Quantization` in place of that result's buffer, and
+decides for itself whether to fuse.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from cuquant.arrays import Array, Shape, Spec
+from cuquant.checks import blame
+from cuquant.cuda.params import Buffer
+from cuquant.cuda.plan import Plan
+from cuquant.cuda.sinks import Quantization
+from cuquant.delayed import DelayedScaling
+from cuquant.formats import FORMATS
+from cuquant.interop import as_array, call, spec_of
+from cuquant.op import Op
+from cuquant.quantized import PART_NAMES, QuantizedArray
+from cuquant.quantizer import QUANTIZER_OPERANDS, Quantizer, Recipe
+from cuquant.reference import quantization as host
+
+AnyQuantizer: TypeAlias = str | Quantizer | DelayedScaling
+
+_PARTS = len(PART_NAMES)
+_DEFAULTS = {name: Quantizer(name) for name in FORMATS}
+_PLAIN_TYPES = (str, int, float, bool)
+
+
+def as_quantizer(
+    function: str, format: AnyQuantizer, options: dict[str, Any] | None = None
+) -> Quantizer | DelayedScaling:
+    if isinstance(format, Quantizer | DelayedScaling):
+        if options:
+            raise TypeError(
+                f"{function}: options go with a format's name, and {format!r} has its own; "
+                f"got {', '.join(options)}"
+            )
+        return format
+    if not options and type(format) is str and format in _DEFAULTS:
+        return _DEFAULTS[format]
+    options = options or {}
+    if type(format) is str and all(type(value) in _PLAIN_TYPES for value in options.values()):
+        return _cached_quantizer(function, format, **options)
+    return _new_quantizer(function, format, **options)
+
+
+def _new_quantizer(function: str, format: str, /, **options: Any) -> Quantizer:
+    with blame(function):
+        return Quantizer(format, **options)
+
+
+_cached_quantizer = lru_cache(maxsize=256, typed=True)(_new_quantizer)
+
+
+class Quantizing:
+    """`op` with a quantizer on its first result, which has the first operand's dtype.
+
+    `reshape` gives that result's shape from the options and the first operand's shape.
+    """
+
+    def __init__(self, op: Op, reshape: Callable[[Any, Shape], Shape] | None = None) -> None:
+        self._plain = op
+        self._reshape = reshape
+        self._count = len(op.operands)
+        operands = tuple(operand._replace(reusable=False) for operand in op.operands)
+        self.op = Op(
+            op.name, operands + QUANTIZER_OPERANDS, self._results, self._reference, self._plan
+        )
+
+    def __call__(
+        self,
+        options: Any,
+        operands: tuple[Array, ...],
+        quantizer: AnyQuantizer,
+        out: QuantizedArray | None,
+    ) -> tuple[Any, ...]:
+        """The `QuantizedArray`, then the op's other results."""
+        name = self.op.name
+        chosen = as_quantizer(name, quantizer)
+        x = as_array(name, self.op.operands[0].name, operands[0])
+        recipe, spec = chosen._recipe, spec_of(x)
+        if self._reshape is not None:
+            spec = Spec(self._reshape(options, spec.shape), spec.dtype)
+        outs = () if out is None else _parts_of_out(name, out, recipe, spec)
+        operands = (x, *operands[1:], *chosen._operands_for(x))
+        results = call(self.op, (options, recipe), operands, outs)
+        if out is None:
+            out = QuantizedArray._of(results[:_PARTS], recipe.scheme, spec)
+        return (out, *results[_PARTS:])
+
+    def _results(self, options: tuple[Any, Recipe], *specs: Any) -> tuple[Spec | None, ...]:
+        own, recipe = options
+        values, *others = self._plain.results(own, *specs[: self._count])
+        assert values is not None
+        if recipe.qmin < -128 or recipe.qmax > 127:
+            raise ValueError(
+                f"qmin and qmax must be within -128..127 to be stored, not {recipe.qmin} and "
+                f"{recipe.qmax}; fake_quantize takes wider ranges"
+            )
+        _, _, groups, _, _ = specs[self._count :]
+        return (*recipe.scheme.parts(values.shape, groups), groups, *others)
+
+    def _reference(self, options: tuple[Any, Recipe], *arrays: Any) -> tuple[Any, ...]:
+        own, recipe = options
+        values, *others = self._plain.reference(own, *arrays[: self._count])
+        assert values is not None
+        return (*host.quantize(recipe, values, *arrays[self._count :]), *others)
+
+    def _plan(self, plan: Plan, options: tuple[Any, Recipe], *buffers: Any) -> None:
+        own, recipe = options
+        operands: Sequence[Buffer | None] = buffers[: self._count]
+        end = self._count + len(QUANTIZER_OPERANDS) + _PARTS
+        values = self._plain.results(own, *[buffer and buffer.spec for buffer in operands])[0]
+        assert values is not None
+        target = Quantization(recipe, values, *buffers[self._count : end])
+        self._plain.plan(plan, own, *operands, target, *buffers[end:])
+
+
+def _parts_of_out(function: str, out: object, recipe: Recipe, spec: Spec) -> tuple[Array, ...]:
+    if not isinstance(out, QuantizedArray):
+        raise TypeError(f"{function}: out must be a QuantizedArray, not {type(out).__name__}")
+    scheme, rank = recipe.scheme, max(len(spec.shape), 1)
+    wanted = (scheme.format, scheme.block, scheme.axis % rank, *spec)
+    if (out.format, out.block, out.axis % rank, out.shape, out.dtype) != wanted:
+        raise ValueError(
+            f"{function}: out must be {scheme.format} of {spec} with block={scheme.block!r} and "
+            f"axis={scheme.axis}, not {out!r}"
+        )
+    return out._parts

@@ -1,0 +1,120 @@
+"""Products with MXFP4 weights, straight from the checkpoint's bytes."""
+
+from typing import Any, NamedTuple
+
+from cuquant import checks
+from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType, Shape, Spec
+from cuquant.cuda import matmul as gpu
+from cuquant.interop import call_one
+from cuquant.op import Op, Operand
+from cuquant.quantized import QuantizedArray, is_gpt_oss_blocks
+from cuquant.reference import matmul as host
+
+BLOCK = 32
+
+
+class Product(NamedTuple):
+    transpose: bool
+    dtype: DType | None
+
+
+def weight_parts(function: str, weight: Any, scales: Any) -> tuple[Array, Array]:
+    if not isinstance(weight, QuantizedArray):
+        if scales is None:
+            raise TypeError(f"{function}: weight must be a QuantizedArray, or bytes with scales")
+        return weight, scales
+    if scales is not None:
+        raise TypeError(
+            f"{function}: a QuantizedArray has its own scales; if that is a bias, pass it as bias="
+        )
+    if weight.format != "mxfp4" or weight.axis != -1 or not weight.shape:
+        raise ValueError(f"{function}: weight must be mxfp4 along its last axis, not {weight!r}")
+    if weight.shape[-1] % BLOCK:
+        raise ValueError(f"{function}: K must be a multiple of {BLOCK}, not {weight.shape[-1]}")
+    return weight.data, weight.scales
+
+
+def weight_shape(weight: Spec, scales: Spec, axes: str) -> Shape:
+    """The shape of the weight's values, which must have one length for each letter of `axes`."""
+    stored = weight.shape
+    if is_gpt_oss_blocks(stored, scales.shape) and stored[-1] == BLOCK // 2:
+        stored = (*stored[:-2], stored[-2] * stored[-1])
+    if len(stored) != len(axes):
+        raise ValueError(f"weight must be [{', '.join(axes)}/2] bytes, not {list(weight.shape)}")
+    *leading, depth = (*stored[:-1], 2 * stored[-1])
+    if depth % BLOCK:
+        raise ValueError(f"K must be a multiple of {BLOCK}, not {depth}")
+    if scales.shape != (*leading, depth // BLOCK):
+        raise ValueError(
+            f"weight {list(weight.shape)} needs scales {[*leading, depth // BLOCK]}, "
+            f"not {list(scales.shape)}"
+        )
+    return (*leading, depth)
+
+
+def _product(
+    options: Product, x: Spec, weight: Spec, scales: Spec, bias: Spec | None
+) -> tuple[Spec]:
+    shape = weight_shape(weight, scales, "NK")
+    outputs, inputs = reversed(shape) if options.transpose else shape
+    if x.shape[-1:] != (inputs,):
+        raise ValueError(f"x must be [..., {inputs}] for weight {list(shape)}, not {list(x.shape)}")
+    if bias is not None and bias.shape != (outputs,):
+        raise ValueError(f"bias must be [{outputs}], not {list(bias.shape)}")
+    dtype = options.dtype or x.dtype
+    if dtype not in (x.dtype, FLOAT32):
+        raise TypeError(f"dtype must be x's, {x.dtype}, or float32, not {dtype}")
+    return (Spec((*x.shape[:-1], outputs), dtype),)
+
+
+MATMUL = Op(
+    "mxfp4_matmul",
+    (
+        Operand("x", (BFLOAT16, FLOAT16)),
+        Operand("weight", (UINT8,)),
+        Operand("scales", (UINT8,), alignment=1),
+        Operand("bias", optional=True, alignment=1),
+    ),
+    _product,
+    host.matmul,
+    gpu.matmul,
+)
+
+
+def mxfp4_matmul(
+    x: Array,
+    weight: QuantizedArray | Array,
+    scales: Array | None = None,
+    bias: Array | None = None,
+    *,
+    transpose: bool = False,
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """``x @ W.T + bias`` for MXFP4 weights, which are never repacked or expanded in memory.
+
+    Parameters
+    ----------
+    x : array of bfloat16 or float16, ``[..., K]``
+    weight : QuantizedArray ``[N, K]``, or uint8 ``[N, K/2]`` or ``[N, K/32, 16]``
+        K is a multiple of 32.
+    scales : uint8 array ``[N, K/32]``
+        Only with a uint8 `weight`.
+    bias : array ``[N]``, optional
+    transpose : bool
+        Take ``[..., N]`` and give ``x @ W``: the gradient through packed weights.
+    dtype : dtype, optional
+        That of `x`, or float32. Sums and bias are float32, and are rounded once.
+    out : array, optional
+        Filled and returned.
+
+    Returns
+    -------
+    array ``[..., N]``
+    """
+    name = "mxfp4_matmul"
+    options = Product(
+        checks.flag(name, "transpose", transpose),
+        None if dtype is None else checks.value_dtype(name, dtype),
+    )
+    return call_one(MATMUL, options, (x, *weight_parts(name, weight, scales), bias), out)

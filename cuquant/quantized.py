@@ -1,0 +1,225 @@
+"""`QuantizedArray`: codes and scales, with what is needed to read them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from cuquant import checks, slicing
+from cuquant.arrays import FLOAT32, Array, DType, Shape, Spec, device_name
+from cuquant.formats import FORMATS, Block, Scheme, checked_block, find_format
+from cuquant.interop import as_array, kind_of, spec_of, to_host
+from cuquant.quantizer import as_counts
+from cuquant.reference import elements
+
+PART_NAMES = ("data", "scales", "tensor_scale", "groups")
+_NAME = "QuantizedArray"
+
+
+def is_gpt_oss_blocks(data: Shape, scales: Shape) -> bool:
+    """Whether 4-bit data has gpt-oss's shape, ``[..., K/32, 16]``, in place of ``[..., K/2]``."""
+    return len(data) >= 2 and scales == data[:-1]
+
+
+class QuantizedArray:
+    """An array held as narrow codes and their scales. The constructor wraps bytes with no copy.
+
+    Parameters
+    ----------
+    data : array
+        The codes: int8 for "int8", else uint8. 4-bit codes are two to a byte, the even element in
+        the low nibble, as ``[..., K/2]`` or as gpt-oss's ``[..., K/32, 16]``.
+    scales : array
+        uint8 for the MX formats and nvfp4, else float32.
+    format : str
+    shape : tuple of int, optional
+        The shape of the values. Needed only for an odd length of 4-bit codes.
+    dtype : dtype
+        What `dequantize` gives by default.
+    block : "tensor", "row", int or (int, int), optional
+        What shares a scale. The format's default if left out: it is never guessed.
+    axis : int
+        The axis of `shape` that the parts have last.
+    tensor_scale : float or array
+        nvfp4's float32 scale over `scales`: one in all, one a row, or one a group.
+    groups : 1-D integers, optional
+        The row counts that the array was quantized with.
+    """
+
+    __slots__ = ("_scheme", "data", "dtype", "groups", "scales", "shape", "tensor_scale")
+
+    data: Array
+    scales: Array
+    tensor_scale: Array | None
+    groups: Array | None
+    shape: Shape
+    dtype: DType
+    _scheme: Scheme
+
+    def __init__(
+        self,
+        data: Array,
+        scales: Array,
+        format: str,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: Any = ml_dtypes.bfloat16,
+        block: Block | None = None,
+        axis: int = -1,
+        tensor_scale: Array | None = None,
+        groups: Array | None = None,
+    ) -> None:
+        found = find_format(_NAME, format)
+        data = _as_part("data", data, found.element.storage)
+        scales = _as_part("scales", scales, found.scale_dtype)
+        if tensor_scale is not None:
+            tensor_scale = _as_part("tensor_scale", tensor_scale, FLOAT32)
+        stored = spec_of(data).shape
+        packed = found.element.bits == 4 and groups is None  # a group a row would look alike
+        if packed and is_gpt_oss_blocks(stored, spec_of(scales).shape):
+            stored = (*stored[:-2], stored[-2] * stored[-1])
+            data = data.reshape(stored)
+
+        scheme = Scheme(
+            format,
+            checked_block(_NAME, found, block),
+            checks.integer(_NAME, "axis", axis),
+            row_scaled=tensor_scale is not None and _is_per_row(tensor_scale, stored),
+        )
+        if shape is not None:
+            shape = tuple([checks.integer(_NAME, "each length of shape", n) for n in shape])
+        parts = (data, scales, tensor_scale, as_counts(_NAME, groups))
+        dtype = checks.value_dtype(_NAME, dtype)
+        with checks.blame(_NAME):
+            shape = _shape_of_values(scheme, stored) if shape is None else shape
+            self._assign(parts, scheme, Spec(shape, dtype))
+            check_parts(scheme, shape, *[None if part is None else spec_of(part) for part in parts])
+
+    @classmethod
+    def _of(cls, parts: Sequence[Array], scheme: Scheme, spec: Spec) -> "QuantizedArray":
+        """Wrap parts that are known to fit."""
+        q = object.__new__(cls)
+        q._assign(parts, scheme, spec)
+        return q
+
+    def _assign(self, parts: Sequence[Array], scheme: Scheme, spec: Spec) -> None:
+        self.data, self.scales, self.tensor_scale, self.groups = parts
+        self.shape, self.dtype = spec
+        if scheme.axis != -1:
+            axis = checks.axis_index(scheme.axis, len(spec.shape))
+            scheme = scheme._replace(axis=-1 if axis >= len(spec.shape) - 1 else axis)
+        self._scheme = scheme
+
+    @property
+    def _parts(self) -> tuple[Array, ...]:
+        return self.data, self.scales, self.tensor_scale, self.groups
+
+    @property
+    def format(self) -> str:
+        return self._scheme.format
+
+    @property
+    def block(self) -> Block:
+        return self._scheme.block
+
+    @property
+    def axis(self) -> int:
+        """The axis that blocks run along: -1 for the last, else counted from the front."""
+        return self._scheme.axis
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all the parts."""
+        return sum(spec_of(part).nbytes for part in self._parts if part is not None)
+
+    def map(self, fn: Callable[[Array], Array]) -> "QuantizedArray":
+        """Apply `fn` to each part, as in ``q.map(cupy.asarray)``."""
+        data, scales, tensor_scale, groups = [
+            None if part is None else fn(part) for part in self._parts
+        ]
+        return QuantizedArray(
+            data,
+            scales,
+            self.format,
+            shape=self.shape,
+            dtype=self.dtype,
+            block=self.block,
+            axis=self.axis,
+            tensor_scale=tensor_scale,
+            groups=groups,
+        )
+
+    def get(self) -> "QuantizedArray":
+        """The same array with NumPy parts."""
+        return self.map(to_host)
+
+    def elements(self) -> np.ndarray:
+        """The unscaled elements on the host, unpacked and laid out as `data`."""
+        element, moved = FORMATS[self.format].element, self._scheme.moved(self.shape)
+        codes = elements.unpack(element, np.atleast_1d(to_host(self.data)), moved[-1])
+        return elements.decode(element, codes).reshape(moved if self.shape else ())
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d QuantizedArray")
+        return self.shape[0]
+
+    def __getitem__(self, key: int | slice) -> "QuantizedArray":
+        """Whole rows or experts along the first axis, sharing memory with this array."""
+        with checks.blame(f"{_NAME}[{key!r}]"):
+            parts, scheme, shape = slicing.take(self._parts, self._scheme, self.shape, key)
+        return self._of(parts, scheme, Spec(shape, self.dtype))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise TypeError("a QuantizedArray holds codes: cuquant.dequantize gives its values")
+
+    def __repr__(self) -> str:
+        details = f"{self.format}, shape={self.shape}, dtype={self.dtype}, block={self.block!r}"
+        if self.axis != -1:
+            details += f", axis={self.axis}"
+        if self._scheme.row_scaled:
+            details += ", row_scaled"
+        if self.groups is not None:
+            details += f", {spec_of(self.groups).size} groups"
+        place = device_name(kind_of(self.data).device(self.data))
+        return f"{_NAME}({details}, {self.nbytes:,} bytes on {place})"
+
+
+def _as_part(name: str, value: Any, dtype: DType) -> Array:
+    array = as_array(_NAME, name, value, dtype)
+    return kind_of(array).as_codes(array)
+
+
+def _is_per_row(tensor_scale: Array, data: Shape) -> bool:
+    # A group's scales are 1-D under a matrix, so the ranks tell the two apart.
+    return 0 < len(spec_of(tensor_scale).shape) == len(data)
+
+
+def _shape_of_values(scheme: Scheme, data: Shape) -> Shape:
+    if not data:
+        return ()
+    *leading, width = data
+    axis = checks.axis_index(scheme.axis, len(data))
+    return (*leading[:axis], width * 8 // FORMATS[scheme.format].element.bits, *leading[axis:])
+
+
+def check_parts(scheme: Scheme, shape: Shape, *parts: Spec | None) -> None:
+    """Raise unless data, scales, tensor_scale and groups make an array of `shape`."""
+    if any(length < 0 for length in shape):
+        raise ValueError(f"shape must not be negative, and is {list(shape)}")
+    if scheme.row_scaled and isinstance(scheme.block, tuple):
+        raise ValueError(f"a tensor_scale for each row needs block=16, not {scheme.block}")
+    what = f"{scheme.format} of shape {list(shape)} with block={scheme.block!r}"
+    for name, part, wanted in zip(PART_NAMES, parts, scheme.parts(shape, parts[3]), strict=False):
+        if part == wanted:
+            continue
+        if wanted is None:
+            raise ValueError(f"{name} does not apply to {scheme.format}")
+        wrong_type = part is not None and part.dtype != wanted.dtype
+        error = TypeError if wrong_type else ValueError
+        raise error(f"{what} needs {name} of {wanted}, not {part}")

@@ -1,0 +1,32 @@
+"""MXFP4 products on the host, in float64."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cuquant.arrays import FLOAT64
+from cuquant.formats import E2M1, FORMATS
+from cuquant.reference import elements, scales
+
+if TYPE_CHECKING:
+    from cuquant.ops.matmul import Product
+
+BLOCK = 32
+
+
+def decode_weight(data: np.ndarray, stored: np.ndarray) -> np.ndarray:
+    """The exact values, ``[..., N, K]``. float64 holds those that pass float32's range."""
+    codes = elements.unpack(E2M1, data.reshape(*stored.shape, BLOCK // 2), BLOCK)
+    values = elements.decode(E2M1, codes).astype(FLOAT64)
+    values *= scales.decode(FORMATS["mxfp4"], stored)[..., None]
+    return values.reshape(*stored.shape[:-1], stored.shape[-1] * BLOCK)
+
+
+def matmul(
+    options: "Product", x: np.ndarray, data: np.ndarray, stored: np.ndarray, bias: np.ndarray | None
+) -> tuple[np.ndarray]:
+    weight = decode_weight(data, stored)
+    y = x.astype(FLOAT64) @ (weight if options.transpose else weight.T)
+    if bias is not None:
+        y += bias.astype(FLOAT64)
+    return (elements.round_once(y, options.dtype or x.dtype),)

@@ -1,0 +1,15 @@
+// What the drivers share. A driver is a kernel that maps threads to fragments, and carries pieces
+// from a source to a sink.
+#pragma once
+
+#include <common/ptx/memory.cuh>
+#include <sinks.cuh>
+#include <sources.cuh>
+
+// The fragment at a column that is a multiple of 8. It is empty if it lies outside the matrix.
+template <bool kAligned>
+DEVICE Fragment fragment_at(i64 row, i64 column, i64 width, bool row_exists) {
+  const bool exists = row_exists && column < width;
+  const int count = kAligned ? kVector : int(min(width - column, i64(kVector)));
+  return {row, column, row * width + column, exists ? count : 0, kAligned};
+}

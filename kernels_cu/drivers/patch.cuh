@@ -1,0 +1,60 @@
+// A patch: 128 rows of one matrix of a batch, by kAcross fragments. Patches are numbered across,
+// then down, then by matrix. A thread holds an 8 x 8 square: one fragment of 8 consecutive rows.
+#pragma once
+
+#include <drivers/fragments.cuh>
+
+constexpr int kPatchRows = 128;
+constexpr int kSquaresDown = kPatchRows / kVector;
+
+struct BatchShape {
+  i64 rows;  // of one matrix
+  i64 width;
+  Divider patches_across;
+  Divider patches_down;
+};
+
+template <int kAcross>
+struct Patch {
+  static constexpr int kThreads = kSquaresDown * kAcross;
+
+  i64 matrix;
+  i64 top;
+  i64 left;
+  int square_row;  // this thread's
+  int square_column;
+
+  DEVICE explicit Patch(const BatchShape& shape) {
+    const i64 band = shape.patches_across.quotient(blockIdx.x);
+    matrix = shape.patches_down.quotient(band);
+    top = (band - matrix * shape.patches_down.divisor) * kPatchRows;
+    left = (blockIdx.x - band * shape.patches_across.divisor) * (kAcross * kVector);
+    square_row = threadIdx.x / kAcross;
+    square_column = threadIdx.x % kAcross;
+  }
+
+  // Row i of this thread's square.
+  template <bool kAligned>
+  DEVICE Fragment fragment(const BatchShape& shape, int i) const {
+    const i64 row = top + square_row * kVector + i;
+    const i64 column = left + square_column * kVector;
+    return fragment_at<kAligned>(matrix * shape.rows + row, column, shape.width, row < shape.rows);
+  }
+
+  template <bool kAligned, class Source>
+  DEVICE void read(const BatchShape& shape, const Source& source,
+                   Vector<typename Source::Value> (&square)[kVector]) const {
+    static_assert(Source::kRuns == 1);
+    typename Source::Loaded loaded[kVector];
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      loaded[i] = source.load(fragment<kAligned>(shape, i));
+    }
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      Piece<typename Source::Value> piece;
+      source.yield(loaded[i], fragment<kAligned>(shape, i), &piece);
+      square[i] = piece.values;
+    }
+  }
+};

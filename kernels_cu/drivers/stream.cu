@@ -1,0 +1,49 @@
+// The driver for all that needs no more than a warp's view of the data.
+//
+// Layout:   a matrix cut into fragments of 8 values. Each row is padded with empty fragments to a
+//           whole number of scale blocks. With kFlat the array is one long row.
+// Threads:  a block takes kThreads * kUnroll consecutive fragments, neighbours in neighbouring
+//           lanes, and issues all its loads before it uses the first.
+// Needs:    arrays aligned to 16 bytes; with kAligned, a width that is a multiple of 8.
+#include <drivers/fragments.cuh>
+
+struct StreamShape {
+  i64 rows;
+  i64 width;
+  Divider fragments_per_row;
+  bool backwards;  // a first pass runs backwards, so that the second starts on what L2 still holds
+};
+
+template <bool kFlat, bool kAligned>
+DEVICE Fragment locate(const StreamShape& shape, i64 fragment) {
+  const i64 row = kFlat ? 0 : shape.fragments_per_row.quotient(fragment);
+  const i64 column = (fragment - row * shape.fragments_per_row.divisor) * kVector;
+  return fragment_at<kAligned>(row, column, shape.width, kFlat || row < shape.rows);
+}
+
+template <class Source, class Sink, bool kFlat, bool kAligned, int kThreads, int kUnroll>
+__global__ void __launch_bounds__(kThreads) stream(Source source, Sink sink, StreamShape shape) {
+  const i64 block = shape.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const i64 first = block * (kThreads * kUnroll) + threadIdx.x;
+  await_inputs();
+
+  Fragment at[kUnroll];
+  typename Source::Loaded loaded[kUnroll];
+#pragma unroll
+  for (int i = 0; i < kUnroll; ++i) {
+    at[i] = locate<kFlat, kAligned>(shape, first + i * kThreads);
+    loaded[i] = source.load(at[i]);
+  }
+
+  auto state = sink.begin();
+#pragma unroll
+  for (int i = 0; i < kUnroll; ++i) {
+    Piece<typename Source::Value> pieces[Source::kRuns];
+    source.yield(loaded[i], at[i], pieces);
+#pragma unroll
+    for (int run = 0; run < Source::kRuns; ++run) {
+      sink.put(state, pieces[run], Peak{});
+    }
+  }
+  sink.end(state);
+}

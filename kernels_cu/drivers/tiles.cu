@@ -1,0 +1,58 @@
+// The driver for scales over 2-D tiles. It reads the data once.
+//
+// Layout:   a batch of matrices, cut into patches of 128 x 128, each a whole number of tiles.
+// Threads:  a block holds a patch in registers, so a warp holds a band of 16 rows. Bands meet in
+//           shared memory.
+// Needs:    tile sides that are powers of two from 16 to 128.
+#include <drivers/patch.cuh>
+
+constexpr int kTileLanes = kPatchRows / kVector;
+constexpr int kBandRows = 16;
+using TilePatch = Patch<kTileLanes>;
+
+DEVICE u32 tile_max(u32 peak, int tile_rows, int tile_columns) {
+  __shared__ u32 band_peaks[kPatchRows / kBandRows][kTileLanes];
+  const int band = threadIdx.x / kWarp;
+  for (int distance = 1; distance < tile_columns / kVector; distance *= 2) {
+    peak = max(peak, __shfl_xor_sync(kAllLanes, peak, distance));
+  }
+  peak = max(peak, __shfl_xor_sync(kAllLanes, peak, kTileLanes));
+  if (tile_rows == kBandRows) return peak;
+
+  if (lane_index() < kTileLanes) band_peaks[band][lane_index()] = peak;
+  __syncthreads();
+  for (int other = 1; other < tile_rows / kBandRows; ++other) {
+    peak = max(peak, band_peaks[band ^ other][lane_index() % kTileLanes]);
+  }
+  return peak;
+}
+
+template <class Source, class Sink, bool kAligned>
+__global__ void __launch_bounds__(TilePatch::kThreads)
+    tiles(Source source, Sink sink, BatchShape shape, EachTile slots) {
+  const TilePatch patch(shape);
+  const int tile_rows = 1 << slots.row_shift;
+  const int tile_columns = 1 << slots.across.shift;
+  await_inputs();
+
+  Vector<typename Source::Value> square[kVector];
+  patch.read<kAligned>(shape, source, square);
+  u32 peak = 0;
+#pragma unroll
+  for (const auto& values : square) {
+    peak = max(peak, values.peak());
+  }
+  peak = tile_max(peak, tile_rows, tile_columns);
+
+  const Fragment corner = patch.fragment<kAligned>(shape, 0);
+  const bool starts_tile = corner.count > 0 &&
+                           (patch.square_row * kVector & (tile_rows - 1)) == 0 &&
+                           (corner.column & (tile_columns - 1)) == 0;
+  auto state = sink.begin();
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    const Piece<typename Source::Value> piece{square[i], patch.fragment<kAligned>(shape, i)};
+    sink.put(state, piece, Peak{peak, slots.of(corner), starts_tile && i == 0});
+  }
+  sink.end(state);
+}

@@ -1,0 +1,93 @@
+// The driver that hands a sink the transpose of each matrix that a source yields.
+//
+// Layout:   a batch of matrices, cut into patches of 128 rows by 256 bytes.
+// Threads:  each transposes its 8 x 8 square in registers. The squares then cross shared memory, so
+//           that 16 neighbouring lanes hold 128 consecutive values of a transposed row.
+//           With kReturns, the sink's values go back the same way and are stored untransposed.
+// Needs:    scale blocks of at most 128; with kAligned, rows and width that are multiples of 8.
+#include <drivers/patch.cuh>
+
+template <class T>
+using TransposePatch = Patch<256 / sizeof(Vector<T>)>;
+
+template <class T>
+DEVICE void transpose_square(Vector<T> (&square)[kVector]) {
+  Vector<T> turned[kVector];
+#pragma unroll
+  for (int row = 0; row < kVector; ++row) {
+#pragma unroll
+    for (int i = 0; i < Vector<T>::kWords; ++i) {
+      if constexpr (Vector<T>::kWide) {
+        turned[row].bits.word[i] = square[i].bits.word[row];
+      } else {
+        turned[row].bits.word[i] =
+            __byte_perm(square[2 * i].bits.word[row / 2], square[2 * i + 1].bits.word[row / 2],
+                        row % 2 ? kHighHalves : kLowHalves);
+      }
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < kVector; ++row) {
+    square[row] = turned[row];
+  }
+}
+
+// The transposed patch. Fragments are permuted within a row to spread squares over the banks.
+template <class T>
+struct TransposedPatch {
+  static constexpr int kRows = TransposePatch<T>::kThreads / kSquaresDown * kVector;
+
+  Vector<T> fragments[kRows][kSquaresDown];
+
+  DEVICE Vector<T>& at(int row, int fragment) { return fragments[row][fragment ^ row / kVector]; }
+};
+
+template <class Source, class Sink, bool kAligned, bool kReturns>
+__global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads)
+    transpose(Source source, Sink sink, BatchShape shape) {
+  using T = typename Source::Value;
+  constexpr int kRowsAtOnce = TransposePatch<T>::kThreads / kSquaresDown;
+  __shared__ TransposedPatch<T> turned;
+  const TransposePatch<T> patch(shape);
+  const int first_row = patch.square_column * kVector;
+  await_inputs();
+
+  Vector<T> square[kVector];
+  patch.template read<kAligned>(shape, source, square);
+  transpose_square(square);
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) {
+    turned.at(first_row + i, patch.square_row) = square[i];
+  }
+  __syncthreads();
+
+  auto state = sink.begin();
+  const int fragment = threadIdx.x % kSquaresDown;
+#pragma unroll 4
+  for (int i = 0; i < kVector; ++i) {
+    const int row = i * kRowsAtOnce + threadIdx.x / kSquaresDown;
+    const Fragment at = fragment_at<kAligned>(patch.matrix * shape.width + patch.left + row,
+                                              patch.top + fragment * kVector, shape.rows,
+                                              patch.left + row < shape.width);
+    const Piece<T> piece{turned.at(row, fragment), at};
+    if constexpr (kReturns) {
+      turned.at(row, fragment) = sink.decoded(state, piece, Peak{});
+    } else {
+      sink.put(state, piece, Peak{});
+    }
+  }
+  sink.end(state);
+
+  if constexpr (kReturns) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      square[i] = turned.at(first_row + i, patch.square_row);
+    }
+    transpose_square(square);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      square[i].store(sink.array, patch.template fragment<kAligned>(shape, i));
+    }
+  }
+}

@@ -1,0 +1,232 @@
+// Elements: the narrow number types. Each turns eight floats into packed codes and back, rounding
+// to the nearest, ties to even, and saturating. The first value goes to the lowest bits.
+#pragma once
+
+#include <common/ptx/exact.cuh>
+#include <common/vector.cuh>
+
+// Adding this leaves a float's nearest integer in its low bits, in two's complement.
+constexpr float kIntegerInLowBits = 0x1.8p23f;
+
+struct Int8 {
+  static constexpr int kBits = 8;
+  static constexpr bool kHasNan = false;
+
+  float lowest;
+  float highest;
+
+  DEVICE float clamp(float value) const { return fminf(fmaxf(value, lowest), highest); }
+
+  DEVICE Words<2> encode(const Floats& values) const {
+    const auto code = [&](int i) { return bits_of(clamp(values[i]) + kIntegerInLowBits); };
+    const auto pair = [&](int i) { return __byte_perm(code(i), code(i + 1), 0x40); };
+    return {__byte_perm(pair(0), pair(2), kLowHalves), __byte_perm(pair(4), pair(6), kLowHalves)};
+  }
+
+  // Conversion from an integer runs at a quarter of the rate of these two steps.
+  DEVICE static Floats decode(Words<2> codes) {
+    constexpr float kOffset = 128.0f;
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const u32 offset_codes = codes.word[i / 4] ^ 0x80808080;
+      const u32 biased = __byte_perm(offset_codes, bits_of(kIntegerInLowBits), 0x7650 + i % 4);
+      values[i] = float_of(biased) - (kIntegerInLowBits + kOffset);
+    }
+    return values;
+  }
+};
+
+// A small binary float with subnormals.
+template <int kExponent, int kMantissa, int kLargestValue>
+struct Minifloat {
+  static constexpr int kBits = 1 + kExponent + kMantissa;
+  static constexpr int kMantissaBits = kMantissa;
+  static constexpr int kBias = (1 << (kExponent - 1)) - 1;
+  static constexpr int kMinExponent = 1 - kBias;
+  static constexpr float kLargest = kLargestValue;
+};
+
+constexpr u32 kFp8Nan = 0x7F;
+
+template <int kExponent, int kMantissa, int kLargestValue>
+struct Fp8 : Minifloat<kExponent, kMantissa, kLargestValue> {
+  using Shape = Minifloat<kExponent, kMantissa, kLargestValue>;
+  static constexpr bool kHasNan = true;
+
+  DEVICE static u32 encode_pair(float first, float second) {
+    if constexpr (kHasFp8Conversion) {
+      return pack_fp8_pair<kExponent>(first, second);
+    } else {
+      return encode_in_software(first) | encode_in_software(second) << 8;
+    }
+  }
+
+  DEVICE static u32 encode_in_software(float value) {
+    constexpr int kDropped = kFloatMantissaBits - kMantissa;
+    if (value != value) return kFp8Nan;
+    const float magnitude = fminf(fabsf(value), Shape::kLargest);
+    // Adding a float whose last place is the element's spacing here does the rounding.
+    const u32 binade =
+        max(bits_of(magnitude), bits_of(power_of_two(Shape::kMinExponent))) >> kFloatMantissaBits;
+    const u32 anchor = (binade + kDropped) << kFloatMantissaBits;
+    const u32 steps = bits_of(magnitude + float_of(anchor)) - anchor;
+    const u32 code = ((int(binade) - kFloatBias - Shape::kMinExponent) << kMantissa) + steps;
+    return code | (bits_of(value) & kSignBit) >> 24;
+  }
+
+  // Two codes as a pair of f16, which holds every FP8 value.
+  DEVICE static u32 decode_pair(u16 codes) {
+    const u32 high_bytes = __byte_perm(codes, 0, 0x1404);
+    if constexpr (kExponent == 5) {
+      return high_bytes;
+    } else if constexpr (kHasFp8Conversion) {
+      return e4m3_pair_to_f16(codes);
+    } else {
+      const u32 magnitudes = (high_bytes & 0x7F007F00) >> 1;
+      const u32 nan_exponents = (magnitudes + 0x00800080) & 0x40004000;
+      const u32 unbiased = (high_bytes & 0x80008000) | magnitudes | nan_exponents;
+      return multiply_pairs<f16>(unbiased, pack_pair<f16>(256.0f, 256.0f));
+    }
+  }
+
+  DEVICE static Words<2> encode(const Floats& values) {
+    const auto pair = [&](int i) { return encode_pair(values[i], values[i + 1]); };
+    return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  }
+
+  DEVICE static Floats decode(Words<2> codes) {
+    Vector<f16> halves;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      halves.bits.word[i] = decode_pair(codes.word[i / 2] >> (i % 2 * 16));
+    }
+    return halves.floats();
+  }
+};
+
+struct E4M3 : Fp8<4, 3, 448> {
+  static constexpr int kMaxExponent = 8;
+};
+
+struct E5M2 : Fp8<5, 2, 57344> {
+  static constexpr int kMaxExponent = 15;
+};
+
+// Packs eight codes that stand in the low bits of kIntegerInLowBits, with one multiply-add each.
+DEVICE u32 pack_nibbles(const Floats& biased_codes) {
+  u32 word = 0;
+#pragma unroll
+  for (int i = kVector - 1; i >= 0; --i) {
+    word = word * 16 + bits_of(biased_codes[i]);
+  }
+  return word - bits_of(kIntegerInLowBits) * 0x11111111u;
+}
+
+struct E2M1 : Minifloat<2, 1, 6> {
+  static constexpr int kMaxExponent = 2;
+  static constexpr bool kHasNan = false;
+
+  // Codes step by 1/2 up to 2, by 1 up to 4 and by 2 up to 6. Each stretch is measured exactly, and
+  // only one is ever partly covered, so the sum rounds once. All of it runs on the FMA units.
+  DEVICE static float biased_code(float value) {
+    float code = kIntegerInLowBits;
+    code = fmaf(saturated_abs_fma(value, 0.5f, 0.0f), 4.0f, code);
+    code = fmaf(saturated_abs_fma(value, 0.5f, -1.0f), 2.0f, code);
+    return code + saturated_abs_fma(value, 0.5f, -2.0f);
+  }
+
+  DEVICE static Words<1> encode(const Floats& values) {
+    u32 top_nibbles = 0;
+#pragma unroll
+    for (int i = kVector - 1; i >= 0; --i) {
+      top_nibbles = __funnelshift_l(bits_of(values[i]), top_nibbles, 4);
+    }
+    const u32 magnitudes = pack_nibbles(values.map([](float v) { return biased_code(v); }));
+    return {magnitudes | (top_nibbles & 0x88888888)};
+  }
+
+  // A code's bits, laid over a float's lowest exponents, are its value times 2^-126.
+  DEVICE static Floats decode(Words<1> codes) {
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const int on_top = codes.word[0] << (28 - 4 * i);
+      values[i] = exact_mul(float_of((on_top >> 6) & 0x81C00000), 0x1p126f);
+    }
+    return values;
+  }
+};
+
+__device__ const u32 kNf4ValueBits[17] = {
+    0xBF800000, 0xBF3239B1, 0xBF066B30, 0xBECA32A0, 0xBE91A24D,    0xBE3D353F,
+    0xBDBA7871, 0x00000000, 0x3DA2FAFF, 0x3E24CAE3, 0x3E7C04DD,    0x3EAD033A,
+    0x3EE1A4B8, 0x3F1007AB, 0x3F3913B3, 0x3F800000, kInfinityBits,
+};
+
+// NormalFloat4. Its table is spread over the lanes and read by shuffles, which look only at the
+// low five bits of an index. So whole warps must call.
+struct NF4 {
+  static constexpr int kBits = 4;
+  static constexpr bool kHasNan = false;
+
+  DEVICE static float lane_value(int ahead) {
+    return float_of(kNf4ValueBits[lane_index() % 16 + ahead]);
+  }
+
+  // A cubic through the table finds a midpoint next to the value, and one comparison ends it.
+  DEVICE static Words<1> encode(const Floats& values) {
+    const float lane_midpoint = (lane_value(0) + lane_value(1)) * 0.5f;
+    return {pack_nibbles(values.map([&](float value) {
+      const float v = fminf(fmaxf(value, -1.0f), 1.0f);
+      const float place = fmaf(fmaf(fmaf(-4.25f, v, 0.57f), v, 11.35f), v, 6.63f);
+      const float below = place + kIntegerInLowBits;
+      const float midpoint = __shfl_sync(kAllLanes, lane_midpoint, bits_of(below));
+      return below + (v > midpoint ? 1.0f : 0.0f);
+    }))};
+  }
+
+  DEVICE static Floats decode(Words<1> codes) {
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      values[i] = __shfl_sync(kAllLanes, lane_value(0), codes.word[0] >> 4 * i);
+    }
+    return values;
+  }
+};
+
+// The nearest elements, as floats.
+template <class Element>
+DEVICE Floats nearest(const Element& element, const Floats& values) {
+  if constexpr (kSame<Element, Int8>) {  // of any range, and with no -0
+    return values.map([&](float value) { return exact_add(rintf(element.clamp(value)), 0.0f); });
+  } else {
+    return Element::decode(element.encode(values));
+  }
+}
+
+// The codes of a matrix. A row of 4-bit codes ends on a whole byte, whose spare nibble is 0.
+template <int kBits>
+struct CodeArray {
+  using Codes = Words<kBits / 4>;
+
+  u8* bytes;
+  i64 row_bytes;
+
+  DEVICE u8* address(Fragment at) const {
+    if (kBits == 8) return bytes + at.index;
+    return bytes + (at.aligned ? at.index >> 1 : at.row * row_bytes + (at.column >> 1));
+  }
+
+  DEVICE static int byte_count(Fragment at) { return kBits == 8 ? at.count : (at.count + 1) >> 1; }
+
+  DEVICE Codes load(Fragment at) const {
+    return load_items<kBits / 4>(address(at), byte_count(at), at.aligned);
+  }
+
+  DEVICE void store(Codes codes, Fragment at) const {
+    if (kBits == 4 && !at.aligned && at.count < kVector) codes.word[0] &= (1u << 4 * at.count) - 1;
+    store_items(address(at), codes, byte_count(at), at.aligned);
+  }
+};

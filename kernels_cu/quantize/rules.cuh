@@ -1,0 +1,93 @@
+// Scale rules: from the largest magnitude under a scale, as float32 bits, to the scale.
+#pragma once
+
+#include <quantize/elements.cuh>
+
+struct Scale {
+  float multiplier;  // on the way in
+  float value;       // on the way out
+  u32 stored;
+  bool is_nan;  // the codes under it are 0
+};
+
+DEVICE Scale float_scale(float multiplier, float value, u32 peak) {
+  const bool is_nan = peak >= kInfinityBits;
+  const u32 stored = is_nan ? kNanBits : bits_of(value);
+  return {multiplier, float_of(stored), stored, is_nan};
+}
+
+DEVICE float capped_quotient(float dividend, float divisor) {
+  return exact_min(exact_div(dividend, divisor), kFloatMax);
+}
+
+// How stored scales decode.
+struct Float32Scale {
+  using Stored = u32;
+  DEVICE static float decode(u32 stored) { return float_of(stored); }
+};
+
+struct E8M0Scale {
+  using Stored = u8;
+  static constexpr u32 kNan = 255;
+  static constexpr u32 kSmallestBits = 0x00400000;  // 2^-127 is a subnormal
+
+  DEVICE static float decode(u32 stored) {
+    return float_of(stored == kNan ? kNanBits : max(stored << kFloatMantissaBits, kSmallestBits));
+  }
+};
+
+struct E4M3Scale {
+  using Stored = u8;
+  DEVICE static float decode(u32 stored) { return first_of_pair<f16>(E4M3::decode_pair(stored)); }
+};
+
+struct Int8Rule : Float32Scale {
+  static constexpr bool kDivides = true;
+
+  float highest;
+
+  DEVICE Scale scale(u32 peak) const {
+    const float quotient = exact_div(float_of(peak), highest);
+    const float value = bits_of(quotient) == 0 ? 1.0f : quotient;
+    return float_scale(exact_div(1.0f, value), value, peak);
+  }
+};
+
+// The multiplier comes first and the scale is its reciprocal: fp8, and nvfp4's tensor scale.
+struct ReciprocalRule : Float32Scale {
+  static constexpr bool kDivides = false;
+
+  float largest;
+  float least_peak;
+  u32 kept_bits;
+
+  DEVICE Scale scale(u32 peak) const {
+    const u32 floored = max(peak, bits_of(least_peak));
+    const float quotient = floored == 0 ? 1.0f : capped_quotient(largest, float_of(floored));
+    const float multiplier = float_of(bits_of(quotient) & kept_bits);
+    return float_scale(multiplier, exact_div(1.0f, multiplier), peak);
+  }
+};
+
+struct Nf4Rule : Float32Scale {
+  static constexpr bool kDivides = false;
+
+  DEVICE Scale scale(u32 peak) const {
+    return float_scale(capped_quotient(1.0f, float_of(peak)), float_of(peak), peak);
+  }
+};
+
+template <class Element>
+struct MxRule : E8M0Scale {
+  static constexpr bool kDivides = false;
+
+  u32 carry;  // sets the mantissa from which the exponent rounds up
+
+  DEVICE Scale scale(u32 peak) const {
+    // At most 253 for a finite peak, so the multiplier is a normal float.
+    const int exponent = max(int((peak + carry) >> kFloatMantissaBits) - Element::kMaxExponent, 0);
+    const bool is_nan = peak >= kInfinityBits;
+    const u32 stored = is_nan ? kNan : exponent;
+    return {power_of_two(kFloatBias - exponent), decode(stored), stored, is_nan};
+  }
+};

@@ -1,0 +1,222 @@
+// Scalers find the scale of a piece, and store it. Each has
+//   State begin()                     once a thread
+//   Scale scale(state, piece, held)   by whole warps
+//   void end(state)                   by whole blocks
+// A null `scales` stores nothing.
+#pragma once
+
+#include <common/reduce.cuh>
+#include <quantize/rules.cuh>
+#include <quantize/slots.cuh>
+
+// The largest magnitude under one scale, as float32 bits. Of the pieces under it, one `stores`.
+struct Peak {
+  u32 magnitude;
+  i64 slot;
+  bool stores;
+};
+
+// Blocks that lie in kLanes neighbouring lanes.
+template <int kLanes>
+struct InLanes {
+  i64 per_row;
+
+  template <class T>
+  DEVICE Peak peak(const Piece<T>& piece, Peak) const {
+    const Fragment at = piece.at;
+    return {lanes_max<kLanes>(piece.values.peak()),
+            at.row * per_row + i64(u64(at.column) / (kLanes * kVector)),
+            at.count > 0 && lane_index() % kLanes == 0};
+  }
+};
+
+// Blocks that the driver holds in registers, and has measured.
+struct Held {
+  template <class T>
+  DEVICE Peak peak(const Piece<T>&, Peak held) const {
+    return held;
+  }
+};
+
+struct Stateless {
+  using State = Nothing;
+  DEVICE State begin() const { return {}; }
+  DEVICE void end(State) const {}
+};
+
+// Scales computed from values that are on chip.
+template <class Rule, class Scope>
+struct Local : Stateless {
+  static constexpr bool kDivides = Rule::kDivides;
+
+  typename Rule::Stored* scales;
+  Rule rule;
+  Scope scope;
+
+  template <class T>
+  DEVICE Scale scale(State, const Piece<T>& piece, Peak held) const {
+    const Peak peak = scope.peak(piece, held);
+    const Scale scale = rule.scale(peak.magnitude);
+    if (scales && peak.stores) scales[peak.slot] = scale.stored;
+    return scale;
+  }
+};
+
+// Shares `count` slots out over the whole grid, so that those with no values are stored too.
+template <class Function>
+DEVICE void store_every_slot(u32* scales, i64 count, Function stored) {
+  const i64 threads = blockDim.x * blockDim.y;
+  const i64 first = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll 1
+  for (i64 slot = first; scales && slot < count; slot += gridDim.x * threads) {
+    scales[slot] = stored(slot);
+  }
+}
+
+// Scales computed from the peaks of an earlier pass. `peaks` ends with a zero, for padding rows.
+template <class Rule, class Slots>
+struct Measured {
+  using State = Scale;
+  static constexpr bool kDivides = Rule::kDivides;
+  static constexpr bool kOneScale = kSame<Slots, WholeTensor>;
+
+  u32* scales;
+  i64 count;
+  const u32* peaks;
+  Rule rule;
+  Slots slots;
+
+  DEVICE State begin() const { return kOneScale ? rule.scale(peaks[0]) : Scale{}; }
+
+  template <class T>
+  DEVICE Scale scale(State only, const Piece<T>& piece, Peak) const {
+    return kOneScale ? only : rule.scale(peaks[piece.at.count > 0 ? slots.of(piece.at) : count]);
+  }
+
+  DEVICE void end(State) const {
+    store_every_slot(scales, count, [&](i64 slot) { return rule.scale(peaks[slot]).stored; });
+  }
+};
+
+// The caller's own scale.
+template <class T>
+struct Given {
+  using State = Scale;
+  static constexpr bool kDivides = true;
+
+  u32* scales;
+  i64 count;
+  Scalar<T> given;
+
+  DEVICE State begin() const {
+    const float value = to_float(given.get());
+    return {exact_div(1.0f, value), value, bits_of(value), value != value};
+  }
+
+  template <class Value>
+  DEVICE Scale scale(State only, const Piece<Value>&, Peak) const {
+    return only;
+  }
+
+  DEVICE void end(State only) const {
+    store_every_slot(scales, count, [&](i64) { return only.stored; });
+  }
+};
+
+// A multiplier chosen from earlier calls. The largest finite magnitude joins the history.
+struct Delayed {
+  static constexpr bool kDivides = false;
+
+  struct State {
+    float multiplier;
+    u32 peak;
+  };
+
+  u32* scales;
+  const float* multiplier;
+  u32* history;
+
+  DEVICE State begin() const { return {*multiplier, 0}; }
+
+  template <class T>
+  DEVICE Scale scale(State& state, const Piece<T>& piece, Peak) const {
+    u32 peak = piece.values.peak();
+    if (peak >= kInfinityBits) {
+      const auto finite = [](float value) {
+        return fabsf(value) <= kFloatMax ? bits_of(value) : 0;
+      };
+      const Floats kept = piece.values.floats().map([&](float v) { return float_of(finite(v)); });
+      peak = Vector<float>::rounded(kept).peak();
+    }
+    state.peak = max(state.peak, peak);
+    return {state.multiplier, exact_div(1.0f, state.multiplier), 0, false};
+  }
+
+  DEVICE void end(State state) const {
+    const u32 peak = team_max(state.peak);
+    if (threadIdx.x == 0) atomicMax(history, peak);
+    store_every_slot(scales, 1, [&](i64) { return bits_of(exact_div(1.0f, state.multiplier)); });
+  }
+};
+
+// nvfp4: an E4M3 scale for each block, under the float32 scale of another scaler.
+template <class Outer, class Scope, bool kSearches>
+struct TwoLevel {
+  using State = typename Outer::State;
+  static constexpr bool kDivides = false;
+  static constexpr int kSearchBelow = 2;
+  static constexpr int kSearchAbove = 6;
+  static constexpr int kLargestCode = 0x7E;
+
+  u8* scales;
+  Outer outer;
+  Scope scope;
+
+  DEVICE State begin() const { return outer.begin(); }
+  DEVICE void end(State state) const { outer.end(state); }
+
+  template <class T>
+  DEVICE Scale scale(State& state, const Piece<T>& piece, Peak held) const {
+    const Scale tensor = outer.scale(state, piece, held);
+    const Peak peak = scope.peak(piece, held);
+    const float per_peak = exact_mul(tensor.multiplier, 1.0f / E2M1::kLargest);
+    u32 code = E4M3::encode_pair(exact_mul(float_of(peak.magnitude), per_peak), 0.0f);
+    if constexpr (kSearches) {
+      const u32 best = least_error(piece.values.floats(), code, tensor);
+      code = peak.magnitude == 0 ? code : best;
+    }
+    const bool is_nan = tensor.is_nan || peak.magnitude >= kInfinityBits;
+    const Scale scale = of_code(is_nan ? kFp8Nan : code, tensor);
+    if (scales && peak.stores) scales[peak.slot] = scale.stored;
+    return scale;
+  }
+
+  DEVICE static Scale of_code(u32 code, Scale tensor) {
+    const float value = exact_mul(E4M3Scale::decode(code), tensor.value);
+    return {capped_quotient(1.0f, value), value, code, code == kFp8Nan};
+  }
+
+  // Errors are multiplied by the tensor's multiplier, so that their squares stay within float32.
+  // Each lane sums its half of the block in order, and the halves are then added.
+  DEVICE static u32 least_error(const Floats& values, int usual, Scale tensor) {
+    u32 best = max(usual, 1);
+    u32 least = kInfinityBits;
+#pragma unroll 1
+    for (int offset = -kSearchBelow; offset <= kSearchAbove; ++offset) {
+      const Scale trial = of_code(min(max(usual + offset, 1), kLargestCode), tensor);
+      const Floats elements =
+          nearest(E2M1{}, values.map([&](float v) { return exact_mul(v, trial.multiplier); }));
+      float sum = 0.0f;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        const float error = exact_sub(values[i], exact_mul(elements[i], trial.value));
+        const float relative = exact_mul(error, tensor.multiplier);
+        sum = exact_add(sum, exact_mul(relative, relative));
+      }
+      const u32 total = bits_of(exact_add(sum, __shfl_xor_sync(kAllLanes, sum, 1)));
+      best = total < least ? trial.stored : best;
+      least = min(total, least);
+    }
+    return best;
+  }
+};

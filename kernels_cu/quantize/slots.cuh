@@ -1,0 +1,49 @@
+// Slots: which scale a fragment belongs to.
+#pragma once
+
+#include <common/vector.cuh>
+
+struct WholeTensor {
+  DEVICE i64 of(Fragment) const { return 0; }
+};
+
+// Runs of 2^shift along each row. A shift of 62 makes each row one run.
+struct EachRun {
+  i64 per_row;
+  int shift;
+
+  DEVICE i64 of(Fragment at) const { return at.row * per_row + (at.column >> shift); }
+};
+
+// Tiles over each matrix of a batch.
+struct EachTile {
+  Divider matrix_rows;
+  i64 tiles_down;
+  int row_shift;
+  EachRun across;
+
+  DEVICE i64 of(Fragment at) const {
+    const i64 matrix = matrix_rows.quotient(at.row);
+    at.row = matrix * tiles_down + ((at.row - matrix * matrix_rows.divisor) >> row_shift);
+    return across.of(at);
+  }
+};
+
+// Groups of rows. Padding rows get slot `count`, which has no scale.
+struct EachGroup {
+  const i64* ends;
+  int count;
+
+  DEVICE i64 of(Fragment at) const {
+    int low = 0;
+    for (int high = count; low < high;) {
+      const int middle = (low + high) / 2;
+      if (ends[middle] <= at.row) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};

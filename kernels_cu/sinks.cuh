@@ -1,0 +1,143 @@
+// Sinks take the pieces that a source yields. Each has
+//   State begin()                  once a thread
+//   void put(state, piece, held)   by whole warps; `held` is the peak that the driver measured
+//   void end(state)                by whole blocks
+#pragma once
+
+#include <quantize/rounding.cuh>
+#include <quantize/scalers.cuh>
+
+template <class T>
+struct Store : Stateless {
+  T* array;
+
+  DEVICE void put(State, const Piece<T>& piece, Peak) const { piece.values.store(array, piece.at); }
+};
+
+// Folds each slot's largest magnitude into `peaks`, which start as zeros.
+template <class Slots>
+struct Measure {
+  using State = u32;
+  static constexpr bool kOneSlot = kSame<Slots, WholeTensor>;
+
+  u32* peaks;
+  Slots slots;
+
+  DEVICE State begin() const { return 0; }
+
+  template <class T>
+  DEVICE void put(State& running, const Piece<T>& piece, Peak) const {
+    u32 peak = piece.values.peak();
+    if constexpr (kOneSlot) {
+      running = max(running, peak);
+    } else {
+      // The first lane speaks for all that share its slot, which is usually the whole warp.
+      const i64 slot = slots.of(piece.at);
+      const bool shares = slot == __shfl_sync(kAllLanes, slot, 0);
+      const u32 shared_peak = lanes_max<kWarp>(shares ? peak : 0);
+      if (shares) peak = lane_index() == 0 ? shared_peak : 0;
+      if (peak > 0 && peak > peaks[slot]) atomicMax(peaks + slot, peak);
+    }
+  }
+
+  DEVICE void end(State running) const {
+    if constexpr (kOneSlot) {
+      const u32 peak = team_max(running);
+      if (threadIdx.x == 0) atomicMax(peaks, peak);
+    }
+  }
+};
+
+// A true division of each value by the scale. While nothing can overflow or underflow, one
+// correction of the product by the reciprocal rounds the same way, at a third of the cost.
+template <bool kKeepsNan, class T>
+DEVICE Floats divide(const Vector<T>& values, Scale scale) {
+  constexpr float kSafe = 0x1p60f;
+  if (values.peak() < bits_of(kSafe) && scale.value < kSafe && scale.value > 1 / kSafe) {
+    return values.floats().map([&](float value) {
+      const float estimate = value * scale.multiplier;
+      return fmaf(-fmaf(estimate, scale.value, -value), scale.multiplier, estimate);
+    });
+  }
+  return values.floats().map([&](float value) {
+    const float quotient = exact_div(value, scale.value);
+    return kKeepsNan || quotient == quotient ? quotient : 0.0f;
+  });
+}
+
+// What quantizing and fake quantizing share: values in units of their element.
+template <class ElementType, class Scaler, class Rounding>
+struct Quantizer {
+  using Element = ElementType;
+
+  struct State {
+    typename Scaler::State scaler;
+    typename Rounding::State rounding;
+  };
+
+  struct Scaled {
+    Floats values;
+    Scale scale;
+  };
+
+  Scaler scaler;
+  Rounding rounding;
+  Element element;
+
+  DEVICE State begin() const { return {scaler.begin(), rounding.begin()}; }
+  DEVICE void end(State state) const { scaler.end(state.scaler); }
+
+  template <class T>
+  DEVICE Scaled scaled(State& state, const Piece<T>& piece, Peak held) const {
+    const Scale scale = scaler.scale(state.scaler, piece, held);
+    Floats values;
+    if constexpr (Scaler::kDivides) {
+      values = divide<Element::kHasNan>(piece.values, scale);
+    } else {
+      values = piece.values.floats().map([&](float v) { return exact_mul(v, scale.multiplier); });
+    }
+    return {rounding.template apply<Element>(state.rounding, values, piece.at.index), scale};
+  }
+};
+
+template <class Base>
+struct Encode {
+  using State = typename Base::State;
+  using Output = CodeArray<Base::Element::kBits>;
+
+  Base quantizer;
+  Output output;
+
+  DEVICE State begin() const { return quantizer.begin(); }
+  DEVICE void end(State state) const { quantizer.end(state); }
+
+  template <class T>
+  DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
+    const auto [values, scale] = quantizer.scaled(state, piece, held);
+    const auto codes = quantizer.element.encode(values);
+    output.store(scale.is_nan ? typename Output::Codes{} : codes, piece.at);
+  }
+};
+
+// Stores what the codes would decode to.
+template <class Base, class T>
+struct RoundTrip {
+  using State = typename Base::State;
+
+  Base quantizer;
+  T* array;
+
+  DEVICE State begin() const { return quantizer.begin(); }
+  DEVICE void end(State state) const { quantizer.end(state); }
+
+  DEVICE Vector<T> decoded(State& state, const Piece<T>& piece, Peak held) const {
+    const auto scaled = quantizer.scaled(state, piece, held);
+    const Floats elements = nearest(quantizer.element, scaled.values);
+    return Vector<T>::rounded(
+        elements.map([&](float element) { return exact_mul(element, scaled.scale.value); }));
+  }
+
+  DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
+    decoded(state, piece, held).store(array, piece.at);
+  }
+};

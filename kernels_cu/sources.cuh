@@ -1,0 +1,129 @@
+// Sources yield the pieces that a sink takes. Each has
+//   Value, kRuns                   the type that it rounds to, and how many pieces a fragment gives
+//   Loaded load(at)                only loads, so that a driver can have several in flight
+//   void yield(loaded, at, pieces) by whole warps; values past a piece's count are zeros
+#pragma once
+
+#include <quantize/rules.cuh>
+#include <quantize/slots.cuh>
+
+template <class T>
+struct Load {
+  using Value = T;
+  using Loaded = Vector<T>;
+  static constexpr int kRuns = 1;
+
+  const T* array;
+
+  DEVICE Loaded load(Fragment at) const { return Vector<T>::load(array, at); }
+  DEVICE void yield(Loaded loaded, Fragment at, Piece<T>* pieces) const { *pieces = {loaded, at}; }
+};
+
+// Another source, with zeros from row `*end` on.
+template <class Source>
+struct Padded {
+  using Value = typename Source::Value;
+  static constexpr int kRuns = Source::kRuns;
+
+  struct Loaded {
+    typename Source::Loaded inner;
+    bool is_padding;
+  };
+
+  Source source;
+  const i64* end;
+
+  DEVICE Loaded load(Fragment at) const { return {source.load(at), at.row >= *end}; }
+
+  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<Value>* pieces) const {
+    source.yield(loaded.inner, at, pieces);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (loaded.is_padding) pieces[run].values = {};
+    }
+  }
+};
+
+template <class Encoding, class Slots>
+struct StoredScales {
+  const typename Encoding::Stored* scales;
+  Slots slots;
+
+  DEVICE u32 load(Fragment at) const {
+    const i64 slot = slots.of(at);
+    if constexpr (kSame<Slots, EachGroup>) {
+      if (slot == slots.count) return 0;
+    }
+    return at.count > 0 ? scales[slot] : 0;
+  }
+
+  DEVICE static float decode(u32 stored) { return Encoding::decode(stored); }
+};
+
+// Codes times their scales. `Outer` is nvfp4's tensor scale, or Nothing. It leaves values past a
+// piece's count unspecified, so only Store may follow it.
+template <class T, class Element, class Inner, class Outer>
+struct Decode {
+  using Value = T;
+  static constexpr int kRuns = 1;
+  static constexpr bool kTwoLevel = !kSame<Outer, Nothing>;
+
+  struct Loaded {
+    typename CodeArray<Element::kBits>::Codes codes;
+    u32 inner;
+    u32 outer;
+  };
+
+  CodeArray<Element::kBits> codes;
+  Inner inner;
+  Outer outer;
+
+  DEVICE Loaded load(Fragment at) const {
+    Loaded loaded{codes.load(at), inner.load(at)};
+    if constexpr (kTwoLevel) loaded.outer = outer.load(at);
+    return loaded;
+  }
+
+  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
+    float scale = Inner::decode(loaded.inner);
+    if constexpr (kTwoLevel) scale = exact_mul(scale, Outer::decode(loaded.outer));
+    const Floats elements = Element::decode(loaded.codes);
+    const Floats values = elements.map([&](float element) { return exact_mul(element, scale); });
+    *pieces = {Vector<T>::rounded(values), at};
+  }
+};
+
+// An array under a mask of bytes, which has one for each row or else one for each column.
+template <class T, bool kOnePerRow>
+struct Prune {
+  using Value = T;
+  static constexpr int kRuns = 1;
+
+  struct Loaded {
+    Vector<T> values;
+    Words<2> mask;
+  };
+
+  const T* array;
+  const u8* mask;
+
+  DEVICE Loaded load(Fragment at) const {
+    if constexpr (kOnePerRow) {
+      const u32 repeated = at.count > 0 ? mask[at.row] * 0x01010101u : 0;
+      return {Vector<T>::load(array, at), {repeated, repeated}};
+    } else {
+      return {Vector<T>::load(array, at), load_items<2>(mask + at.column, at.count, at.aligned)};
+    }
+  }
+
+  DEVICE void yield(Loaded loaded, Fragment at, Piece<T>* pieces) const {
+    constexpr int kPerWord = sizeof(u32) / sizeof(T);
+    constexpr u32 kValueBits = 0xFFFFFFFF >> (32 - 8 * sizeof(T));
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const bool dropped = (loaded.mask.word[i / 4] & 0xFFu << (i % 4 * 8)) == 0;
+      if (dropped) loaded.values.bits.word[i / kPerWord] &= ~(kValueBits << (i % kPerWord * 16));
+    }
+    *pieces = {loaded.values, at};
+  }
+};
