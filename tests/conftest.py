@@ -1,0 +1,61 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import simulator
+from tests.backends import BACKENDS, has_gpu
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.helpers")
+
+NO_GPU = "no GPU"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail if there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not has_gpu():
+        raise pytest.UsageError("--require-gpu was given, and CuPy finds no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip(NO_GPU)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum(NO_GPU in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(f"No GPU: skipped {count} GPU tests (--require-gpu fails)")
+
+
+def _backend_fixture(*names):
+    needs_simulator = pytest.mark.skipif(
+        not simulator.AVAILABLE, reason="needs g++ on x86-64 Linux"
+    )
+    marks = {"reference": (), "simulator": needs_simulator, "gpu": pytest.mark.gpu}
+
+    @pytest.fixture(params=[pytest.param(name, marks=marks[name.split("-")[-1]]) for name in names])
+    def fixture(request):
+        with BACKENDS[request.param].active() as chosen:
+            yield chosen
+
+    return fixture
+
+
+# Every back end; those that run kernels, to compare with the reference; those again with the paths
+# of smaller GPUs; and real GPUs alone.
+backend = _backend_fixture("reference", "simulator", "gpu")
+kernels = _backend_fixture("simulator", "gpu")
+any_kernels = _backend_fixture("simulator", "gpu", "small-simulator", "small-gpu")
+gpu = _backend_fixture("gpu")
+any_gpu = _backend_fixture("gpu", "small-gpu")

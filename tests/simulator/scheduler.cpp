@@ -1,0 +1,229 @@
+// Runs a grid as fibers, on x86-64.
+#include "scheduler.h"
+
+#include <xmmintrin.h>
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// Saves the callee-saved registers and the stack pointer at `from`, and resumes `to`.
+extern "C" void switch_stack(void** from, void* to);
+asm(R"(
+  .text
+  .globl switch_stack
+switch_stack:
+  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi)
+  mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+  ret
+)");
+
+namespace sim {
+namespace {
+
+constexpr int kStackBytes = 128 * 1024;
+constexpr int kSavedRegisters = 6;
+constexpr int kSharedLimit = 256 * 1024;
+constexpr unsigned kFlushSubnormals = 0x8040;
+constexpr unsigned char kPoison = 0xFF;
+constexpr int kSharedGuard = 1024;
+
+struct Barrier {
+  int expected = 0;
+  int arrived = 0;
+  unsigned generation = 0;
+
+  void release_if_full() {
+    if (arrived < expected) return;
+    arrived = 0;
+    ++generation;
+  }
+
+  void arrive_and_wait() {
+    const unsigned mine = generation;
+    ++arrived;
+    progress();
+    release_if_full();
+    while (generation == mine) {
+      yield();
+    }
+  }
+
+  void leave() {
+    --expected;
+    release_if_full();
+  }
+};
+
+struct Warp {
+  Barrier barrier{kLanes};
+  unsigned char lanes[2][kLanes * kLaneBytes];
+};
+
+struct Block {
+  alignas(1024) unsigned char shared[kSharedLimit];
+  dim3 index;
+  Barrier barrier;
+  Warp warps[32];
+};
+
+struct Fiber {
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
+  void* resume;
+  dim3 index;
+  int thread;
+  int rank;
+  bool done;
+};
+
+using Entry = void (*)(void**);
+
+std::vector<Fiber> fibers;
+std::vector<Block> blocks;
+Barrier cluster_barrier;
+Fiber* current;
+void* scheduler;
+Entry entry;
+void** parameters;
+int ranks;
+unsigned long shared_bytes;
+bool progressed;
+const char* error;
+
+void run_thread() {
+  entry(parameters);
+  current->done = true;
+  blocks[current->rank].barrier.leave();
+  cluster_barrier.leave();
+  progress();
+  yield();
+}
+
+void start(Fiber& fiber, int rank, unsigned thread) {
+  // The return address leaves the stack aligned as after a call.
+  void** top = reinterpret_cast<void**>(fiber.stack.get() + kStackBytes) - 2;
+  *top = reinterpret_cast<void*>(run_thread);
+  fiber.resume = top - kSavedRegisters;
+  fiber.index = {thread % blockDim.x, thread / blockDim.x % blockDim.y,
+                 thread / blockDim.x / blockDim.y};
+  fiber.thread = thread;
+  fiber.rank = rank;
+  fiber.done = false;
+}
+
+// Clusters take turns to run their threads backwards, which shows up most missing barriers.
+void run_cluster(dim3 first, int threads, bool backwards) {
+  const int count = ranks * threads;
+  cluster_barrier = {count};
+  for (int rank = 0; rank < ranks; ++rank) {
+    blocks[rank].index = {first.x + rank, first.y, first.z};
+    blocks[rank].barrier = {threads};
+    for (Warp& warp : blocks[rank].warps) {
+      warp.barrier = {kLanes};
+    }
+    std::memset(blocks[rank].shared, kPoison, shared_bytes + kSharedGuard);
+    for (int thread = 0; thread < threads; ++thread) {
+      start(fibers[rank * threads + thread], rank, thread);
+    }
+  }
+  while (cluster_barrier.expected > 0 && !error) {
+    progressed = false;
+    for (int i = 0; i < count && !error; ++i) {
+      current = &fibers[backwards ? count - 1 - i : i];
+      threadIdx = current->index;
+      blockIdx = blocks[current->rank].index;
+      if (!current->done) switch_stack(&scheduler, current->resume);
+    }
+    if (!progressed && !error) error = "deadlock: every thread that is left is waiting";
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    const unsigned char* guard = blocks[rank].shared + shared_bytes;
+    if (std::count(guard, guard + kSharedGuard, kPoison) != kSharedGuard) {
+      error = "a write past the end of dynamic shared memory";
+    }
+  }
+}
+
+}  // namespace
+
+void fail(const char* message) {
+  error = message;
+  yield();
+  __builtin_unreachable();
+}
+
+void yield() {
+  switch_stack(&current->resume, scheduler);
+}
+void progress() {
+  progressed = true;
+}
+int thread_in_block() {
+  return current->thread;
+}
+int cluster_rank() {
+  return current->rank;
+}
+int cluster_size() {
+  return ranks;
+}
+unsigned char* dynamic_shared(int rank) {
+  return blocks[rank].shared;
+}
+unsigned long dynamic_shared_bytes() {
+  return shared_bytes;
+}
+void sync_block() {
+  blocks[current->rank].barrier.arrive_and_wait();
+}
+void sync_cluster() {
+  cluster_barrier.arrive_and_wait();
+}
+
+const unsigned char* exchange(const void* mine, int bytes) {
+  Warp& warp = blocks[current->rank].warps[current->thread / kLanes];
+  unsigned char* lanes = warp.lanes[warp.barrier.generation % 2];
+  std::memcpy(lanes + current->thread % kLanes * kLaneBytes, mine, bytes);
+  warp.barrier.arrive_and_wait();
+  return lanes;
+}
+
+// Gives null, or what went wrong. `shape` is the grid, then the block.
+extern "C" const char* run_grid(Entry kernel, void** values, const dim3* shape, int cluster,
+                                unsigned long dynamic_bytes) {
+  gridDim = shape[0];
+  blockDim = shape[1];
+  entry = kernel;
+  parameters = values;
+  ranks = cluster;
+  shared_bytes = dynamic_bytes;
+  error = nullptr;
+  const int threads = blockDim.x * blockDim.y * blockDim.z;
+  fibers.resize(std::max<size_t>(fibers.size(), ranks * threads));
+  blocks.resize(std::max<size_t>(blocks.size(), ranks));
+
+  const unsigned mode = _mm_getcsr();
+  _mm_setcsr(mode | kFlushSubnormals);
+  bool backwards = false;
+  for (unsigned z = 0; z < gridDim.z; ++z) {
+    for (unsigned y = 0; y < gridDim.y; ++y) {
+      for (unsigned x = 0; x < gridDim.x && !error; x += ranks) {
+        run_cluster({x, y, z}, threads, backwards = !backwards);
+      }
+    }
+  }
+  _mm_setcsr(mode);
+  return error;
+}
+
+// Kernels are built with -fsanitize=alignment, since a GPU faults where x86 forgives.
+extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
+  fail("a misaligned access");
+}
+
+}  // namespace sim

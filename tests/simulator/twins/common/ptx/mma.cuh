@@ -1,0 +1,25 @@
+#pragma once
+
+#include <common/ptx/convert.cuh>
+
+template <class T>
+void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  struct Operands {
+    u32 a[4];
+    u32 b[2];
+  };
+  const auto lanes = sim::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
+  const int lane = simulated_lane();
+  for (int i = 0; i < 4; ++i) {
+    double sum = sim::from_float(sums[i]);
+    for (int t = 0; t < 4; ++t) {
+      const Operands row = lanes[lane / 4 * 4 + t];
+      const Operands column = lanes[(lane % 4 * 2 + i % 2) * 4 + t];
+      for (int k = 0; k < 4; ++k) {
+        sum += half_of_pair<T>(row.a[k / 2 * 2 + i / 2], k % 2) *
+               half_of_pair<T>(column.b[k / 2], k % 2);
+      }
+    }
+    sums[i] = sim::exact_narrow(sum);
+  }
+}

@@ -1,0 +1,46 @@
+import numpy as np
+
+import cuquant as cq
+from tests.helpers import DTYPES, pairwise
+from tests.variants import ARCHITECTURES
+
+# One quantizer for each family of scale rule and each scaler.
+_QUANTIZERS = [
+    {"format": "mxfp4"},
+    {"format": "mxfp8_e5m2", "rounding": "stochastic", "seed": 1},
+    {"format": "int8", "block": "row"},
+    {"format": "int8", "scale": 2.0},
+    {"format": "fp8_e4m3", "block": (128, 128)},
+    {"format": "fp8_e4m3", "groups": [3, 4]},
+    {"format": "nvfp4", "scale_rule": "mse"},
+    {"format": "nvfp4", "row_scaled": True},
+    {"format": "nf4"},
+    "delayed",
+]
+CASES = pairwise(
+    options=_QUANTIZERS,
+    architecture=ARCHITECTURES,
+    dtype=DTYPES,
+    layout=[((512, 32768), -1), ((513, 4099), -1), ((512, 4096), 0)],
+    op=["quantize", "dequantize", "fake_quantize"],
+)
+
+
+def call(array, case):
+    (shape, axis), options = case["layout"], case["options"]
+    x = array(shape, case["dtype"])
+    if options == "delayed":
+        quantizer = cq.DelayedScaling("fp8_e5m2")
+    else:
+        quantizer = cq.Quantizer(**options, axis=-1 if "groups" in options else axis)
+    if case["op"] == "fake_quantize":
+        cq.fake_quantize(x, quantizer)
+        return
+    q = cq.quantize(x, quantizer)
+    if case["op"] == "dequantize":
+        array.launches.clear()
+        cq.dequantize(q)
+    elif options == "delayed":
+        quantizer.update()
+        cq.swizzle_scales(array((5, 5), np.uint8))
+        cq.prune(x, array(shape[-1:], bool))
