@@ -1,0 +1,72 @@
+"""Time cuquant beside its floors and whichever peers are installed."""
+
+import argparse
+import importlib
+import json
+import pkgutil
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import cupy
+
+import bench.cases
+from bench import harness
+from cuquant.cuda.sources import digest
+
+WARMING_THREADS = 8
+
+
+def all_cases() -> list[harness.Case]:
+    names = [module.name for module in pkgutil.iter_modules(bench.cases.__path__)]
+    return [
+        case for name in names for case in importlib.import_module(f"bench.cases.{name}").cases()
+    ]
+
+
+def describe_run(commit: str | None) -> dict[str, Any]:
+    git = ["git", "describe", "--always", "--dirty"]
+    return {
+        "gpu": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(),
+        "commit": commit or subprocess.check_output(git, text=True).strip(),
+        "kernels": digest(),
+        "cupy": cupy.__version__,
+        "copy_gb_per_s": harness.copy_bytes_per_second() / 1e9,
+    }
+
+
+def line(row: dict[str, Any]) -> str:
+    text = f"{row['case']:<52} {row['us']:8.1f} us  floor {row['floor']:7.1f}"
+    if row["target"]:
+        text += f"  target {row['target']:g}{' MISSED' * (row['us'] > row['target'])}"
+    text += "".join(f"  {name} {us:.1f}" for name, us in row["peers"].items())
+    return text + "".join(f"  {name} failed ({why})" for name, why in row["failed_peers"].items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for cases")
+    parser.add_argument("--peers", nargs="*", help="only these peers; no names for none")
+    parser.add_argument("--json", type=Path, help="write the figures here")
+    parser.add_argument("--commit", help="the commit to record, outside a git checkout")
+    args = parser.parse_args()
+
+    cases = [case for case in all_cases() if re.search(args.pattern, case.name)]
+    if not cases:
+        parser.error(f"no case matches {args.pattern!r}")
+    report = describe_run(args.commit)
+    print(*(f"{key}: {value}" for key, value in report.items()), sep=", ")
+    with ThreadPoolExecutor(WARMING_THREADS) as pool:
+        list(pool.map(harness.warm, cases))
+    report["rows"] = []
+    for case in cases:
+        report["rows"].append(harness.measure(case, args.peers))
+        print(line(report["rows"][-1]), flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

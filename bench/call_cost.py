@@ -1,0 +1,79 @@
+"""The host time of small calls beside a framework's own, and the time of a first call.
+
+Run as `python -m bench.call_cost`.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+import cuquant as cq
+from bench.harness import normal
+from cuquant.arrays import FLOAT32
+
+CALLS = 500  # too few to fill the launch queue
+ROUNDS = 15
+
+FIRST_CALL = """
+import time, cupy, ml_dtypes, numpy, cuquant as cq
+x = cupy.asarray(numpy.ones((8, 64), ml_dtypes.bfloat16))
+start = time.perf_counter()
+q = cq.quantize(x, "mxfp4")
+middle = time.perf_counter()
+cq.mxfp4_matmul(x, q)
+print(f"quantize {middle - start:.2f} s, mxfp4_matmul {time.perf_counter() - middle:.2f} s")
+"""
+
+
+def host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
+    """The best round of each call. Calls take turns, so that all meet the same clock speeds."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(ROUNDS):
+        for name, call in calls.items():
+            cupy.cuda.Device().synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            best[name] = min(best[name], 1e6 * (time.perf_counter() - start) / CALLS)
+    return best
+
+
+def report(calls: dict[str, Callable[[], Any]]) -> None:
+    """The first call is the anchor."""
+    times = host_microseconds(calls)
+    anchor = next(iter(times.values()))
+    for name, us in times.items():
+        print(f"{name:<28} {us:5.1f} us  {us / anchor:.2f}x")
+
+
+def cupy_calls() -> dict[str, Callable[[], Any]]:
+    wide, x, bias = normal((4, 256), FLOAT32), normal((4, 256)), normal((4,))
+    q = cq.quantize(x, "mxfp4")
+    return {
+        "cupy.tanh": lambda: cupy.tanh(wide),
+        "quantize mxfp4": lambda: cq.quantize(x, "mxfp4"),
+        "quantize fp8_e4m3": lambda: cq.quantize(x, "fp8_e4m3"),
+        "quantize with options": lambda: cq.quantize(x, "int8", block="row"),
+        "dequantize": lambda: cq.dequantize(q),
+        "fake_quantize": lambda: cq.fake_quantize(x, "mxfp4"),
+        "mxfp4_matmul": lambda: cq.mxfp4_matmul(x, q, bias=bias),
+    }
+
+
+def main() -> None:
+    report(cupy_calls())
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
+        for title in ("first call, empty cache:", "first call, next process:"):
+            print(title, end=" ", flush=True)
+            subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A module an op family, each with `cases()`."""

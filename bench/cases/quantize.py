@@ -1,0 +1,127 @@
+"""quantize, dequantize, fake_quantize and prune."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+import cuquant as cq
+from bench.harness import Case, assert_close, ends, normal, values_of
+from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.formats import FORMATS
+
+SHAPE = (16384, 8192)
+
+# A format, its options, and the target in microseconds.
+QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
+    ("mxfp4", {}, 122),
+    ("mxfp8", {}, 141),
+    ("nvfp4", {}, 220),
+    ("nvfp4", {"scale": 0.003}, 130),
+    ("nf4", {}, 130),
+    *(
+        (name, options, 143 if options else 235)
+        for name in ("fp8_e4m3", "int8")
+        for options in ({}, {"block": "row"}, {"block": 128}, {"block": (128, 128)})
+    ),
+    ("mxfp8", {"axis": 0}, 160),
+    ("mxfp4", {"axis": 0}, None),
+    ("mxfp8_e5m2", {}, None),
+    ("fp8_e5m2", {"scale": 0.001}, None),
+    ("nvfp4", {"block": (16, 16)}, None),
+    ("nvfp4", {"row_scaled": True}, None),
+    ("nvfp4", {"scale_rule": "mse"}, None),
+    ("mxfp4", {"rounding": "stochastic", "seed": 1}, None),
+]
+DEQUANTIZE_TARGETS = {"mxfp4": 124, "nf4": 125}
+
+
+def sample(shape: Shape, dtype: DType) -> Array:
+    """The peak is in the first row, so the rows that are checked give the tensor's scale."""
+    x = normal(shape, dtype)
+    x[0, :1].set(np.array([8], dtype))
+    return x
+
+
+def stored_bytes(quantizer: cq.Quantizer, shape: Shape) -> int:
+    return sum(part.nbytes for part in quantizer._recipe.scheme.parts(shape, None) if part)
+
+
+def _reads(quantizer: cq.Quantizer) -> int:
+    one_scale = quantizer.block == "tensor" or quantizer.format == "nvfp4"
+    return 2 if one_scale and quantizer.scale is None and not quantizer.row_scaled else 1
+
+
+def _title(op: str, name: str, options: dict[str, Any], shape: Shape, dtype: DType) -> str:
+    words = [op, name, *(f"{key}={value}" for key, value in options.items())]
+    words += [str(dtype)] * (dtype != BFLOAT16) + [str(list(shape))] * (shape != SHAPE)
+    return " ".join(words)
+
+
+def _check_encoding(quantizer: cq.Quantizer, result: Any, x: Array) -> None:
+    got, want = ends(values_of(result)), cq.fake_quantize(ends(x), quantizer)
+    rows = len(got) // 2 if quantizer.seed is not None else len(got)  # draws follow the index
+    assert_close(got[:rows], want[:rows], 0)
+
+
+def encoding(
+    op: Any,
+    name: str,
+    options: dict[str, Any],
+    target: float | None = None,
+    shape: Shape = SHAPE,
+    dtype: DType = BFLOAT16,
+) -> Case:
+    quantizer, size = cq.Quantizer(name, **options), prod(shape) * dtype.itemsize
+    written = stored_bytes(quantizer, shape) if op is cq.quantize else size
+    return Case(
+        _title(op.__name__, name, options, shape, dtype),
+        lambda: (sample(shape, dtype),),
+        partial(op, format=quantizer),
+        partial(_check_encoding, quantizer),
+        _reads(quantizer) * size + written,
+        target=target,
+    )
+
+
+def _check_decoding(y: Array, q: cq.QuantizedArray) -> None:
+    for rows in (slice(None, 128), slice(-128, None)):
+        assert_close(y[rows].get(), cq.dequantize(q[rows].get()), 0)
+
+
+def decoding(name: str, options: dict[str, Any], dtype: DType = BFLOAT16) -> Case:
+    quantizer = cq.Quantizer(name, **options)
+    return Case(
+        _title("dequantize", name, options, SHAPE, dtype),
+        lambda: (cq.quantize(normal(SHAPE, dtype), quantizer),),
+        cq.dequantize,
+        _check_decoding,
+        stored_bytes(quantizer, SHAPE) + prod(SHAPE) * dtype.itemsize,
+        target=DEQUANTIZE_TARGETS.get(name) if dtype == BFLOAT16 else None,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for name, options, target in QUANTIZERS:
+        yield encoding(cq.quantize, name, options, target)
+    for name in FORMATS:
+        yield decoding(name, {})
+    yield decoding("fp8_e4m3", {"block": (128, 128)})
+    yield decoding("mxfp8", {"axis": 0})
+    for dtype in (FLOAT16, FLOAT32):
+        for name in ("mxfp4", "nf4"):
+            yield encoding(cq.quantize, name, {}, dtype=dtype)
+        yield encoding(cq.quantize, "fp8_e4m3", {"block": "row"}, dtype=dtype)
+        yield decoding("mxfp4", {}, dtype)
+    for name in ("mxfp4", "nf4"):
+        yield encoding(cq.fake_quantize, name, {})
+    yield encoding(cq.fake_quantize, "int8", {"block": "row"})
+    yield Case(
+        "prune",
+        lambda: (normal(SHAPE), normal(SHAPE, FLOAT32) > 0),
+        cq.prune,
+        lambda y, x, mask: assert_close(ends(y), cq.prune(ends(x), ends(mask)), 0),
+        5 * prod(SHAPE),
+    )

@@ -1,0 +1,120 @@
+"""Times a case beside its floor and its peers, after checking every result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import cupy
+import numpy as np
+
+import cuquant as cq
+from cuquant.arrays import BFLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.cuda import timing
+
+PEAK_FLOPS = 800e12  # what cuBLAS reaches in bfloat16 on an H100
+SAMPLE_ROWS = 128  # from each end
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Another library's way, on torch tensors. It is left out if `prepare` cannot import it."""
+
+    # Takes one set of operands, does whatever is done once (repacking), and gives the call to time.
+    prepare: Callable[..., Callable[[], Any]]
+    values: Callable[[Any], Any] = lambda result: result  # its result as one tensor
+    tolerance: float = 0.02  # of its distance from ours, relative
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    operands: Callable[[], tuple[Any, ...]]  # a new random set
+    call: Callable[..., Any]
+    check: Callable[..., None]  # (result, *operands); raises if it is wrong
+    nbytes: int  # that must move through memory
+    flops: float = 0
+    target: float | None = None  # microseconds on an H100
+    peers: Mapping[str, Peer] = field(default_factory=dict)
+
+
+def normal(shape: Shape, dtype: DType = BFLOAT16, scale: float = 1.0) -> Array:
+    return cupy.random.normal(0, scale, shape, dtype=FLOAT32).astype(dtype, copy=False)
+
+
+def ends(array: Array) -> np.ndarray:
+    """The first and last rows on the host: enough to check, and few enough for the reference."""
+    if len(array) <= 2 * SAMPLE_ROWS:
+        return array.get()
+    return np.concatenate([array[:SAMPLE_ROWS].get(), array[-SAMPLE_ROWS:].get()])
+
+
+def values_of(result: Any) -> Array:
+    result = result[0] if isinstance(result, tuple) else result
+    return cq.dequantize(result) if isinstance(result, cq.QuantizedArray) else result
+
+
+def assert_close(got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
+    """Every row is within `tolerance` of its length. 0 asks for equal values."""
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    errors = np.linalg.norm(got - want, axis=-1)
+    if not (errors <= tolerance * np.linalg.norm(want, axis=-1)).all():
+        raise AssertionError(f"wrong result: a row is off by {errors.max():.3g}")
+
+
+@cache
+def copy_bytes_per_second() -> float:
+    source = normal((2**28,))
+    target = cupy.empty_like(source)
+    return 2e6 * source.nbytes / timing.microseconds([partial(cupy.copyto, target, source)])
+
+
+def warm(case: Case) -> None:
+    """Compile and check. Many cases can do this at once."""
+    operands = case.operands()
+    try:
+        case.check(case.call(*operands), *operands)
+    except AssertionError as error:
+        raise AssertionError(f"{case.name}: {error}") from error
+
+
+def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
+    """`peers` names those to time; None means all that are installed."""
+    sets = [case.operands() for _ in range(timing.copies_for_cold_cache(case.nbytes))]
+    floor = 1e6 * max(case.nbytes / copy_bytes_per_second(), case.flops / PEAK_FLOPS)
+    ours = timing.microseconds([partial(case.call, *operands) for operands in sets])
+    row: dict[str, Any] = {"case": case.name, "us": ours, "floor": floor, "target": case.target}
+    row["peers"], row["failed_peers"] = {}, {}
+    for name, peer in case.peers.items():
+        if peers is not None and name not in peers:
+            continue
+        try:
+            row["peers"][name] = _time_peer(peer, sets, values_of(case.call(*sets[0])))
+        except ImportError:
+            continue
+        except Exception as error:  # one library's fault must not cost the other figures
+            row["failed_peers"][name] = f"{type(error).__name__}: {error}"[:300]
+    del sets
+    cupy.get_default_memory_pool().free_all_blocks()
+    return row
+
+
+def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
+    import torch
+
+    def as_torch(operand: Any) -> Any:
+        if isinstance(operand, cq.QuantizedArray):
+            return operand.map(torch.from_dlpack)
+        return torch.from_dlpack(operand) if isinstance(operand, cupy.ndarray) else operand
+
+    calls = timing.in_rotation([peer.prepare(*map(as_torch, operands)) for operands in sets])
+    want = torch.from_dlpack(ours).float()
+    error = float((peer.values(calls[0]()).reshape(want.shape).float() - want).norm() / want.norm())
+    if not error <= peer.tolerance:
+        raise AssertionError(f"its result is {error:.3g} from ours")
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [call() for call in calls]
+    stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
+    return timing.replay_microseconds(graph.replay, stream) / len(results)
