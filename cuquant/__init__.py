@@ -4,10 +4,15 @@ The kind of array that goes in comes out: GPU arrays run CUDA kernels, and host 
 reference that gives the same answer.
 """
 
+from cuquant.checkpoints import *  # noqa: F403
 from cuquant.delayed import DelayedScaling
+from cuquant.ops.activations import *  # noqa: F403
+from cuquant.ops.hadamard import *  # noqa: F403
 from cuquant.ops.matmul import mxfp4_matmul
+from cuquant.ops.moe import *  # noqa: F403
 from cuquant.ops.prune import prune
 from cuquant.ops.quantization import dequantize, fake_quantize, quantize, swizzle_scales
+from cuquant.ops.softmax import *  # noqa: F403
 from cuquant.quantized import QuantizedArray
 from cuquant.quantizer import Quantizer
 
