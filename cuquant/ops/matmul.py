@@ -17,8 +17,27 @@ class Product(NamedTuple):
     transpose: bool
     dtype: DType | None
 
+    def outputs_and_inputs(self, weight: Shape) -> tuple[int, int]:
+        rows, depth = weight[-2:]
+        return (depth, rows) if self.transpose else (rows, depth)
 
-def weight_parts(function: str, weight: Any, scales: Any) -> tuple[Array, Array]:
+    def result_dtype(self, x: Spec) -> DType:
+        dtype = self.dtype or x.dtype
+        if dtype not in (x.dtype, FLOAT32):
+            raise TypeError(f"dtype must be x's, {x.dtype}, or float32, not {dtype}")
+        return dtype
+
+
+def product_options(function: str, transpose: Any, dtype: Any) -> Product:
+    return Product(
+        checks.flag(function, "transpose", transpose),
+        None if dtype is None else checks.value_dtype(function, dtype),
+    )
+
+
+def weight_parts(
+    function: str, weight: Any, scales: Any, name: str = "weight"
+) -> tuple[Array, Array]:
     if not isinstance(weight, QuantizedArray):
         if scales is None:
             raise TypeError(f"{function}: weight must be a QuantizedArray, or bytes with scales")
@@ -28,53 +47,60 @@ def weight_parts(function: str, weight: Any, scales: Any) -> tuple[Array, Array]
             f"{function}: a QuantizedArray has its own scales; if that is a bias, pass it as bias="
         )
     if weight.format != "mxfp4" or weight.axis != -1 or not weight.shape:
-        raise ValueError(f"{function}: weight must be mxfp4 along its last axis, not {weight!r}")
+        raise ValueError(f"{function}: {name} must be mxfp4 along its last axis, not {weight!r}")
     if weight.shape[-1] % BLOCK:
         raise ValueError(f"{function}: K must be a multiple of {BLOCK}, not {weight.shape[-1]}")
     return weight.data, weight.scales
 
 
-def weight_shape(weight: Spec, scales: Spec, axes: str) -> Shape:
+def weight_shape(weight: Spec, scales: Spec, axes: str, name: str = "weight") -> Shape:
     """The shape of the weight's values, which must have one length for each letter of `axes`."""
     stored = weight.shape
     if is_gpt_oss_blocks(stored, scales.shape) and stored[-1] == BLOCK // 2:
         stored = (*stored[:-2], stored[-2] * stored[-1])
     if len(stored) != len(axes):
-        raise ValueError(f"weight must be [{', '.join(axes)}/2] bytes, not {list(weight.shape)}")
+        raise ValueError(f"{name} must be [{', '.join(axes)}/2] bytes, not {list(weight.shape)}")
     *leading, depth = (*stored[:-1], 2 * stored[-1])
     if depth % BLOCK:
         raise ValueError(f"K must be a multiple of {BLOCK}, not {depth}")
     if scales.shape != (*leading, depth // BLOCK):
         raise ValueError(
-            f"weight {list(weight.shape)} needs scales {[*leading, depth // BLOCK]}, "
+            f"{name} {list(weight.shape)} needs scales {[*leading, depth // BLOCK]}, "
             f"not {list(scales.shape)}"
         )
     return (*leading, depth)
+
+
+def check_bias(name: str, bias: Spec | None, *shape: int) -> None:
+    if bias is not None and bias.shape != shape:
+        raise ValueError(f"{name} must be {list(shape)}, not {list(bias.shape)}")
 
 
 def _product(
     options: Product, x: Spec, weight: Spec, scales: Spec, bias: Spec | None
 ) -> tuple[Spec]:
     shape = weight_shape(weight, scales, "NK")
-    outputs, inputs = reversed(shape) if options.transpose else shape
+    outputs, inputs = options.outputs_and_inputs(shape)
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"x must be [..., {inputs}] for weight {list(shape)}, not {list(x.shape)}")
-    if bias is not None and bias.shape != (outputs,):
-        raise ValueError(f"bias must be [{outputs}], not {list(bias.shape)}")
-    dtype = options.dtype or x.dtype
-    if dtype not in (x.dtype, FLOAT32):
-        raise TypeError(f"dtype must be x's, {x.dtype}, or float32, not {dtype}")
-    return (Spec((*x.shape[:-1], outputs), dtype),)
+    check_bias("bias", bias, outputs)
+    return (Spec((*x.shape[:-1], outputs), options.result_dtype(x)),)
+
+
+X = Operand("x", (BFLOAT16, FLOAT16))
+
+
+def weight_operands(weight: str, scales: str) -> tuple[Operand, Operand]:
+    return Operand(weight, (UINT8,)), Operand(scales, (UINT8,), alignment=1)
+
+
+def bias_operand(name: str) -> Operand:
+    return Operand(name, optional=True, alignment=1)
 
 
 MATMUL = Op(
     "mxfp4_matmul",
-    (
-        Operand("x", (BFLOAT16, FLOAT16)),
-        Operand("weight", (UINT8,)),
-        Operand("scales", (UINT8,), alignment=1),
-        Operand("bias", optional=True, alignment=1),
-    ),
+    (X, *weight_operands("weight", "scales"), bias_operand("bias")),
     _product,
     host.matmul,
     gpu.matmul,
@@ -113,8 +139,5 @@ def mxfp4_matmul(
     array ``[..., N]``
     """
     name = "mxfp4_matmul"
-    options = Product(
-        checks.flag(name, "transpose", transpose),
-        None if dtype is None else checks.value_dtype(name, dtype),
-    )
+    options = product_options(name, transpose, dtype)
     return call_one(MATMUL, options, (x, *weight_parts(name, weight, scales), bias), out)

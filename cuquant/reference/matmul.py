@@ -22,11 +22,16 @@ def decode_weight(data: np.ndarray, stored: np.ndarray) -> np.ndarray:
     return values.reshape(*stored.shape[:-1], stored.shape[-1] * BLOCK)
 
 
+def product(
+    x: np.ndarray, data: np.ndarray, stored: np.ndarray, bias: np.ndarray | None, transpose: bool
+) -> np.ndarray:
+    weight = decode_weight(data, stored)
+    y = x.astype(FLOAT64) @ (weight if transpose else weight.T)
+    return y if bias is None else y + bias.astype(FLOAT64)
+
+
 def matmul(
     options: "Product", x: np.ndarray, data: np.ndarray, stored: np.ndarray, bias: np.ndarray | None
 ) -> tuple[np.ndarray]:
-    weight = decode_weight(data, stored)
-    y = x.astype(FLOAT64) @ (weight if options.transpose else weight.T)
-    if bias is not None:
-        y += bias.astype(FLOAT64)
+    y = product(x, data, stored, bias, options.transpose)
     return (elements.round_once(y, options.dtype or x.dtype),)
