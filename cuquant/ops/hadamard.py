@@ -1,1 +1,139 @@
-__all__: list[str] = []
+"""hadamard."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cuquant import checks
+from cuquant.arrays import (
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    VALUE_DTYPES,
+    Array,
+    Spec,
+    next_power_of_two,
+)
+from cuquant.cuda import hadamard as gpu
+from cuquant.interop import call_one
+from cuquant.op import Op, Operand
+from cuquant.ops.fusion import AnyQuantizer, Quantizing
+from cuquant.reference import hadamard as host
+
+__all__ = ["hadamard"]
+
+LONGEST = 2**20
+
+
+class HadamardOptions(NamedTuple):
+    scale: float  # 1 if the scale is an array, and so an operand
+    axis: int
+    block: int | None
+    transpose: bool
+
+
+def _results(
+    options: HadamardOptions, x: Spec, signs: Spec | None, scale: Spec | None
+) -> tuple[Spec]:
+    axis, block = options.axis, options.block
+    length = (x.shape or (1,))[checks.axis_index(axis, len(x.shape))]
+    if block is None:
+        if length > LONGEST:
+            raise ValueError(
+                f"axis {axis} has length {length}, and the limit is {LONGEST}; "
+                "block= transforms it in shorter runs"
+            )
+    elif not 1 <= block <= LONGEST or block != next_power_of_two(block):
+        raise ValueError(f"block must be a power of two from 1 to {LONGEST}, not {block}")
+    elif length % block:
+        raise ValueError(
+            f"block={block} does not divide the length {length} of axis {axis}; "
+            f"the largest that does is {length & -length}"
+        )
+    run = block or length
+    if signs is not None and signs.shape not in ((run,), (next_power_of_two(run),)):
+        raise ValueError(
+            f"signs must have shape [{run}], one for each position of a block, "
+            f"not {list(signs.shape)}"
+        )
+    if scale is not None and scale.shape:
+        raise ValueError(f"scale must be a number or a 0-d array, not {scale}")
+    return (x,)
+
+
+def _reference(
+    options: HadamardOptions, x: np.ndarray, signs: np.ndarray | None, scale: np.ndarray | None
+) -> tuple[np.ndarray]:
+    factor = options.scale if scale is None else checks.finite("hadamard", "scale", float(scale))
+    rounded = float(FLOAT32.type(factor))
+    return (host.hadamard(x, rounded, options.axis, options.block, signs, options.transpose),)
+
+
+_SIGNS = Operand(
+    "signs", (*VALUE_DTYPES, FLOAT64, INT8, INT32, INT64), optional=True, small=True, alignment=1
+)
+_SCALE = Operand("scale", (*VALUE_DTYPES, FLOAT64), optional=True, small=True, alignment=1)
+HADAMARD = Op(
+    "hadamard", (Operand("x", reusable=True), _SIGNS, _SCALE), _results, _reference, gpu.hadamard
+)
+QUANTIZED_HADAMARD = Quantizing(HADAMARD)
+
+
+def hadamard(
+    x: Array,
+    scale: float | Array = 1.0,
+    *,
+    axis: int = -1,
+    block: int | None = None,
+    signs: Array | None = None,
+    transpose: bool = False,
+    quantize: AnyQuantizer | None = None,
+    out: Any = None,
+) -> Any:
+    """``x @ scipy.linalg.hadamard(n) * scale`` along `axis`, summed in float32 and rounded once.
+
+    A length that is not a power of two is padded with zeros to the next one, transformed and cut
+    back. That is **not orthogonal**, and cannot be undone: to rotate such an axis, pass a `block`
+    that divides it (64 fits 2880).
+
+    Parameters
+    ----------
+    x : array of float32, float16 or bfloat16
+    scale : float or 0-d array
+        ``n ** -0.5`` makes the transform a rotation, which is its own inverse.
+    axis : int
+    block : int, optional
+        A power of two that divides the length: each run of `block` values is transformed by
+        itself. The default is the whole axis. Either may be up to 2**20.
+    signs : array, optional
+        1 or -1 for each position of a block. They multiply `x` before the transform.
+    transpose : bool
+        Multiply by `signs` after the transform instead. That is the gradient and, up to scale, the
+        inverse.
+    quantize : str, Quantizer or DelayedScaling, optional
+        Return ``quantize(hadamard(x), quantize)``, bit for bit.
+    out : array or QuantizedArray, optional
+        Filled and returned. It may be `x`.
+
+    Returns
+    -------
+    array of the shape and dtype of `x`, or QuantizedArray
+
+    Examples
+    --------
+    >>> hadamard([4.0, 0.0, 0.0, 2.0], 0.5).tolist()
+    [3.0, 1.0, 1.0, 3.0]
+    """
+    is_array = type(scale) is not float and hasattr(scale, "shape") and not np.isscalar(scale)
+    options = HadamardOptions(
+        1.0 if is_array else checks.finite("hadamard", "scale", scale),
+        checks.integer("hadamard", "axis", axis),
+        None if block is None else checks.integer("hadamard", "block", block),
+        checks.flag("hadamard", "transpose", transpose),
+    )
+    operands = (x, signs, scale if is_array else None)
+    if quantize is None:
+        return call_one(HADAMARD, options, operands, out)
+    return QUANTIZED_HADAMARD(options, operands, quantize, out)[0]

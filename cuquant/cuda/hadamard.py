@@ -1,0 +1,7 @@
+"""Plans hadamard."""
+
+from typing import Any
+
+
+def hadamard(*arguments: Any) -> None:
+    raise NotImplementedError("hadamard has no GPU kernel yet")
