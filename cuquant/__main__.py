@@ -1,0 +1,5 @@
+import sys
+
+from cuquant.cli import main
+
+sys.exit(main())

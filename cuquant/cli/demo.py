@@ -1,0 +1,141 @@
+"""Quantize a layer to MXFP4, multiply by it, and print the memory, error and time."""
+
+import argparse
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+import cuquant as cq
+from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
+from cuquant.cli import text
+from cuquant.cli.devices import Gpu, find_gpu
+
+GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
+SMALL_LAYER = (256, 2880)
+BLOCK = 32
+MOST_HOST_VALUES = 2**24  # past this, the host checks evenly spaced rows
+MOST_COPIES = 1024  # of the weights, rotated to keep them out of the L2
+TOLERANCE = 2**-7  # of a product's norm: bfloat16's rounding, with room for the order of the sums
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        metavar="FILE",
+        help="use this checkpoint's largest weight matrix (default: a seeded layer)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    gpu = find_gpu()
+    random = np.random.default_rng(0)
+    if args.weights:
+        name, weight = _largest_matrix(args.weights)
+    else:
+        shape = GPT_OSS_LAYER if isinstance(gpu, Gpu) else SMALL_LAYER
+        name = "seeded normal weights"
+        weight = (0.02 * random.standard_normal(shape, np.float32)).astype(BFLOAT16)
+    x = random.standard_normal((1, weight.shape[1]), np.float32).astype(BFLOAT16)
+
+    text.field("Layer", f"{name}, {weight.shape[0]} x {weight.shape[1]}, one token")
+    if isinstance(gpu, Gpu):
+        text.field("Ran on", gpu.name)
+        _run_on_gpu(x, weight)
+    else:
+        text.field("Ran on", "the host, with the NumPy reference: no GPU kernel ran")
+        text.field("No GPU", gpu)
+        packed = cq.quantize(weight, "mxfp4")
+        _print_cost(x, weight, packed, cq.mxfp4_matmul(x, packed))
+
+
+def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
+    try:
+        with safe_open(path, "np") as file:
+            sizes = {}
+            for name in file.offset_keys():
+                tensor = file.get_slice(name)
+                shape = tensor.get_shape()
+                fits = len(shape) == 2 and 0 not in shape and shape[1] % BLOCK == 0
+                if fits and tensor.get_dtype() in ("F32", "F16", "BF16"):
+                    sizes[name] = shape[0] * shape[1]
+            if not sizes:
+                raise ValueError(f"{path} has no matrix whose rows are a multiple of {BLOCK} long")
+            name = max(sizes, key=sizes.__getitem__)
+            return name, file.get_tensor(name)
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def _run_on_gpu(x: np.ndarray, weight: np.ndarray) -> None:
+    from cuquant.cuda.runtime import cupy
+
+    gpu_x = cupy.asarray(x)
+    packed = cq.quantize(cupy.asarray(weight), "mxfp4")
+    y = cq.mxfp4_matmul(gpu_x, packed).get()
+    _print_cost(x, weight, packed.get(), y)
+    _check_against_host(x, weight, packed.get(), y)
+    _print_times(gpu_x, packed, y)
+
+
+def _host_rows(weight: np.ndarray) -> slice:
+    return slice(None, None, ceil_div(weight.size, MOST_HOST_VALUES))
+
+
+def _relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    difference = np.linalg.norm(got.astype(FLOAT64) - want.astype(FLOAT64))
+    return float(difference and difference / np.linalg.norm(want.astype(FLOAT64)))
+
+
+def _print_cost(x: np.ndarray, weight: np.ndarray, q: cq.QuantizedArray, y: np.ndarray) -> None:
+    before, after = text.size(weight.nbytes), text.size(q.nbytes)
+    saved = 1 - q.nbytes / weight.nbytes
+    text.field("Memory", f"{before} in {weight.dtype}, {after} in mxfp4: {saved:.0%} saved")
+    rows = _host_rows(weight)
+    error = _relative_error(y[:, rows], x.astype(FLOAT32) @ weight[rows].astype(FLOAT32).T)
+    text.field("Error", f"{error:.1%} of the product with unquantized weights")
+
+
+def _check_against_host(
+    x: np.ndarray, weight: np.ndarray, q: cq.QuantizedArray, y: np.ndarray
+) -> None:
+    rows = _host_rows(weight)
+    want = cq.quantize(weight[rows], "mxfp4")
+    if not (
+        np.array_equal(q.data[rows], want.data) and np.array_equal(q.scales[rows], want.scales)
+    ):
+        raise ValueError("the GPU's quantized bytes differ from the host's")
+    error = _relative_error(y[:, rows], cq.mxfp4_matmul(x, want))
+    if not error <= TOLERANCE:
+        raise ValueError(f"the GPU's product differs from the host's by {error:.1e}")
+    checked = text.count(len(want), "row")
+    text.field("Host check", f"passed on {checked}: the same bytes, and products {error:.1e} apart")
+
+
+def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
+    from cuquant.cli.cublas import Cublas
+    from cuquant.cuda import timing
+
+    def copies(nbytes: int) -> range:
+        return range(min(timing.copies_for_cold_cache(nbytes), MOST_COPIES))
+
+    ours = timing.microseconds(
+        [partial(cq.mxfp4_matmul, x, q.map(lambda part: part.copy())) for _ in copies(q.nbytes)]
+    )
+    text.field("mxfp4_matmul", f"{ours:.1f} us")
+    try:
+        cublas = Cublas()
+    except (RuntimeError, OSError):
+        text.field("bf16 cuBLAS", "not timed: it is not installed (CuPy's ctk extra has it)")
+        return
+    with closing(cublas):
+        dense = cq.dequantize(q, BFLOAT16)
+        if not _relative_error(cublas.linear(x, dense).get(), y) <= TOLERANCE:
+            raise ValueError("cuBLAS gives another product for the same weights")
+        theirs = timing.microseconds(
+            [partial(cublas.linear, x, dense.copy()) for _ in copies(dense.nbytes)]
+        )
+    text.field("bf16 cuBLAS", f"{theirs:.1f} us, {theirs / ours:.2f} times as long")

@@ -1,0 +1,87 @@
+"""The demo and info commands."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import cuquant as cq
+from cuquant.arrays import BFLOAT16
+from cuquant.cli import demo, main
+
+
+def fields(output):
+    return {line[:14].strip(): line[14:] for line in output.splitlines()}
+
+
+def run_module(*arguments, before="pass"):
+    """`python -m cuquant` in a process that sees no GPU."""
+    program = (
+        f"import os, runpy, sys; os.environ['CUDA_VISIBLE_DEVICES'] = ''; {before}; "
+        "runpy.run_module('cuquant', run_name='__main__')"
+    )
+    root = Path(cq.__file__).parents[1]
+    command = [sys.executable, "-c", program, *arguments]
+    return fields(subprocess.check_output(command, cwd=root, text=True))
+
+
+def test_demo_with_no_gpu_says_that_it_ran_on_the_host():
+    printed = run_module("demo")
+    assert printed["Ran on"].startswith("the host")
+    assert printed["Memory"].endswith("73% saved")
+    assert 9 < float(printed["Error"].partition("%")[0]) < 14
+    assert "mxfp4_matmul" not in printed
+
+
+def test_info_says_what_to_install():
+    printed = run_module("info", before="sys.modules['cupy'] = None")
+    assert printed["cuquant"] == cq.__version__
+    assert printed["numpy"] == np.__version__
+    assert "cuda13 extra" in printed["GPU"]
+
+
+def test_demo_takes_the_largest_matrix_that_fits(tmp_path, capsys):
+    random = np.random.default_rng(0)
+    shapes = {"small": (8, 32), "large": (40, 64), "ragged": (100, 65), "bias": (4096,)}
+    tensors = {name: random.normal(size=shape).astype(BFLOAT16) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "w.safetensors")
+    assert main(["demo", "--weights", str(tmp_path / "w.safetensors")]) == 0
+    assert fields(capsys.readouterr().out)["Layer"].startswith("large, 40 x 64")
+
+
+def test_demo_refuses_a_file_with_no_matrix(tmp_path, capsys):
+    save_file({"bias": np.ones(32, np.float32)}, tmp_path / "w.safetensors")
+    assert main(["demo", "--weights", str(tmp_path / "w.safetensors")]) == 1
+    assert re.fullmatch(r"cuquant demo: .* has no .*matrix.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("fault", ["bytes", "product"])
+def test_the_host_check_can_fail(fault):
+    x, weight = np.ones((1, 32), BFLOAT16), np.ones((4, 32), BFLOAT16)
+    q = cq.quantize(weight, "mxfp4")
+    y = cq.mxfp4_matmul(x, q)
+    (q.data if fault == "bytes" else y)[0, 3] += 1
+    with pytest.raises(ValueError, match=f"GPU's .*{fault} differ"):
+        demo._check_against_host(x, weight, q, y)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_demo_on_a_gpu_checks_and_times(capsys):
+    assert main(["demo"]) == 0
+    printed = fields(capsys.readouterr().out)
+    assert printed["Host check"].startswith("passed on 5,760 rows")
+    assert re.fullmatch(r"[\d.]+ us", printed["mxfp4_matmul"])
+    assert re.fullmatch(r"[\d.]+ us, [\d.]+ times as long", printed["bf16 cuBLAS"])
+
+
+@pytest.mark.gpu
+def test_info_names_the_gpu_and_its_path(capsys):
+    assert main(["info"]) == 0
+    printed = fields(capsys.readouterr().out)
+    assert re.search(r"sm_\d+", printed["GPU"])
+    assert "path" in printed["Kernels"]
