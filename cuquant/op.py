@@ -24,6 +24,8 @@ class Operand(NamedTuple):
     reusable: bool = False  # `out` may be exactly this array
     mutated: bool = False
     alignment: int = VECTOR_BYTES  # kernels get a copy unless it is dense and aligned to this
+    # Raises ValueError for bad values, at each call that has them on the host.
+    check_values: Callable[[np.ndarray], None] | None = None
 
     def may_stay_on_host(self, layout: Layout) -> bool:
         return self.small and layout.device == HOST and not (self.scalar_only and layout.shape)

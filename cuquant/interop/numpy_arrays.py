@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import HOST, UINT8, Array, Layout
+from cuquant.arrays import HOST, UINT8, Array, Layout, Spec
+from cuquant.checks import blame
 from cuquant.interop import as_array, kind_of
 from cuquant.interop.kind import Kind
 from cuquant.op import Op, OverlapCheck
@@ -29,7 +30,14 @@ def as_argument(op: Op, slot: int, value: Any) -> Array:
     else:
         raise TypeError(f"{op.name}: out must be an array, not {type(value).__name__}")
     kind = kind_of(array)
-    return kind.to_host(array) if kind.device(array) == HOST else array
+    if kind.device(array) != HOST:
+        return array
+    array = kind.to_host(array)
+    if slot < len(op.operands) and (check := op.operands[slot].check_values):
+        with blame(op.name):
+            op.operands[slot].check(Spec(array.shape, array.dtype))
+            check(array)
+    return array
 
 
 class NumpyKind(Kind):
