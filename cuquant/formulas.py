@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from cuquant import checks
+from cuquant.arrays import Shape
 
 Point: TypeAlias = tuple[np.ndarray, np.ndarray]  # values and slopes
 
@@ -80,6 +81,20 @@ class Clamp(NamedTuple):
     def swiglu(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         (activated, _), (linear, _) = self.sides(a, b)
         return activated * linear
+
+
+class Activation(NamedTuple):
+    """The options of one call, forward or backward."""
+
+    function: str  # a key of FUNCTIONS
+    interleave: int | None = None  # None if there is no gate
+    clamp: Clamp | None = None  # takes the function's place
+    return_dense: bool = False
+    return_scale_grad: bool = False
+
+    def result_shape(self, shape: Shape) -> Shape:
+        """The shape of the forward result, for an x of `shape`."""
+        return (*shape[:-1], shape[-1] // 2) if shape and self.interleave is not None else shape
 
 
 def checked_clamp(function: str, limit: float, alpha: float, linear_offset: float) -> Clamp:

@@ -1,0 +1,111 @@
+// Where the two sides of a gate lie in x: runs of a and of b alternate, a first. Each layout has
+//   Loaded load(x, at)     for the fragment `at` of the result, which is half as wide as x
+//   Sides sides(loaded)
+#pragma once
+
+#include <quantize/scalers.cuh>
+
+struct Sides {
+  Floats a;
+  Floats b;
+};
+
+struct Runs {
+  Divider length;
+
+  // Where the first value of a (side 0) or of b (side 1) lies in x.
+  DEVICE Fragment locate(Fragment at, int side) const {
+    const i64 column = at.column + (length.quotient(at.column) + side) * length.divisor;
+    return {at.row, column, 2 * (at.index - at.column) + column, at.count, at.aligned};
+  }
+};
+
+// Runs that no fragment crosses: multiples of 8, or the two halves of a row.
+template <class T>
+struct WholeRuns : Runs {
+  struct Loaded {
+    Vector<T> a;
+    Vector<T> b;
+  };
+
+  DEVICE Loaded load(const T* x, Fragment at) const {
+    return {Vector<T>::load(x, locate(at, 0)), Vector<T>::load(x, locate(at, 1))};
+  }
+
+  DEVICE static Sides sides(const Loaded& loaded) { return {loaded.a.floats(), loaded.b.floats()}; }
+};
+
+// Runs of 1, 2 or 4, so that a vector of x holds both sides of four results.
+template <class T, int kLength>
+struct ShortRuns {
+  static constexpr int kResults = kVector / 2;
+
+  struct Loaded {
+    Vector<T> halves[2];
+  };
+
+  DEVICE static constexpr int place(int result, int side) {
+    return result + (result / kLength + side) * kLength;
+  }
+
+  DEVICE Loaded load(const T* x, Fragment at) const {
+    const T* start = x + 2 * at.index;
+    return {Vector<T>::load(start, min(2 * at.count, kVector), at.aligned),
+            Vector<T>::load(start + kVector, 2 * at.count - kVector, at.aligned)};
+  }
+
+  DEVICE static Sides sides(const Loaded& loaded) {
+    Sides sides;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const Floats values = loaded.halves[i / kResults].floats();
+      sides.a[i] = values[place(i % kResults, 0)];
+      sides.b[i] = values[place(i % kResults, 1)];
+    }
+    return sides;
+  }
+};
+
+// Runs of any other length, reached one value at a time.
+template <class T>
+struct BrokenRuns : Runs {
+  using Loaded = Sides;
+
+  // Calls visit(i, index in x) for each value of one side, from where `locate` put the first.
+  template <class Visit>
+  DEVICE void walk(Fragment first, Visit visit) const {
+    i64 index = first.index;
+    i64 run_end = index - first.column + (length.quotient(first.column) + 1) * length.divisor;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      if (i < first.count) visit(i, index);
+      if (++index == run_end) {
+        index += length.divisor;
+        run_end = index + length.divisor;
+      }
+    }
+  }
+
+  DEVICE Loaded load(const T* x, Fragment at) const {
+    Sides loaded{};
+    walk(locate(at, 0), [&](int i, i64 index) {
+      loaded.a[i] = to_float(x[index]);
+      loaded.b[i] = to_float(x[index + length.divisor]);
+    });
+    return loaded;
+  }
+
+  DEVICE static Sides sides(const Loaded& loaded) { return loaded; }
+};
+
+// The one sink for a gradient in broken runs, whose pieces are not consecutive values.
+template <class T>
+struct StoreBrokenRuns : Stateless {
+  T* array;
+  BrokenRuns<T> runs;
+
+  DEVICE void put(State, const Piece<T>& piece, Peak) const {
+    const Floats values = piece.values.floats();
+    runs.walk(piece.at, [&](int i, i64 index) { array[index] = from_float<T>(values[i]); });
+  }
+};
