@@ -132,6 +132,29 @@ struct Vector {
 
   DEVICE void store(T* array, Fragment at) const { store(array + at.index, at.count, at.aligned); }
 
+  // The same, by whole warps. A float vector takes two stores, and each alone would fill half of
+  // every 32-byte sector. So neighbouring lanes trade halves, and write one vector at a time.
+  DEVICE void store_as_warp(T* array, Fragment at) const {
+    if (!kWide || !at.aligned) return store(array, at);
+    constexpr int kHalf = kVector / 2;
+    const bool odd = lane_index() % 2;
+    const i64 ours = at.count > 0 ? at.index : -1;
+    const i64 theirs = __shfl_xor_sync(kAllLanes, ours, 1);
+    Words<kHalf> of_even, of_odd;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const u32 low = bits.word[i], high = bits.word[kWords - kHalf + i];
+      const u32 traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      of_even.word[i] = odd ? traded : low;
+      of_odd.word[i] = odd ? high : traded;
+    }
+    const auto store_half = [&](i64 index, Words<kHalf> half) {
+      if (index >= 0) reinterpret_cast<Words<kHalf>*>(array + index)[odd] = half;
+    };
+    store_half(odd ? theirs : ours, of_even);
+    store_half(odd ? ours : theirs, of_odd);
+  }
+
   DEVICE static Vector rounded(const Floats& values) {
     Vector vector;
 #pragma unroll

@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThrea
     transpose_square(square);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      square[i].store(sink.array, patch.template fragment<kAligned>(shape, i));
+      square[i].store_as_warp(sink.array, patch.template fragment<kAligned>(shape, i));
     }
   }
 }
