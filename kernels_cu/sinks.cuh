@@ -4,6 +4,7 @@
 //   void end(state)                by whole blocks
 #pragma once
 
+#include <quantize/division.cuh>
 #include <quantize/rounding.cuh>
 #include <quantize/scalers.cuh>
 
@@ -11,7 +12,9 @@ template <class T>
 struct Store : Stateless {
   T* array;
 
-  DEVICE void put(State, const Piece<T>& piece, Peak) const { piece.values.store(array, piece.at); }
+  DEVICE void put(State, const Piece<T>& piece, Peak) const {
+    piece.values.store_as_warp(array, piece.at);
+  }
 };
 
 // Folds each slot's largest magnitude into `peaks`, which start as zeros.
@@ -48,23 +51,6 @@ struct Measure {
   }
 };
 
-// A true division of each value by the scale. While nothing can overflow or underflow, one
-// correction of the product by the reciprocal rounds the same way, at a third of the cost.
-template <bool kKeepsNan, class T>
-DEVICE Floats divide(const Vector<T>& values, Scale scale) {
-  constexpr float kSafe = 0x1p60f;
-  if (values.peak() < bits_of(kSafe) && scale.value < kSafe && scale.value > 1 / kSafe) {
-    return values.floats().map([&](float value) {
-      const float estimate = value * scale.multiplier;
-      return fmaf(-fmaf(estimate, scale.value, -value), scale.multiplier, estimate);
-    });
-  }
-  return values.floats().map([&](float value) {
-    const float quotient = exact_div(value, scale.value);
-    return kKeepsNan || quotient == quotient ? quotient : 0.0f;
-  });
-}
-
 // What quantizing and fake quantizing share: values in units of their element.
 template <class ElementType, class Scaler, class Rounding>
 struct Quantizer {
@@ -91,12 +77,14 @@ struct Quantizer {
   DEVICE Scaled scaled(State& state, const Piece<T>& piece, Peak held) const {
     const Scale scale = scaler.scale(state.scaler, piece, held);
     Floats values;
-    if constexpr (Scaler::kDivides) {
-      values = divide<Element::kHasNan>(piece.values, scale);
+    if constexpr (Scaler::kDivides && kIsGiven<Scaler>) {
+      values = divide_by_given<Element::kHasNan>(piece.values, scale);
+    } else if constexpr (Scaler::kDivides) {
+      values = divide_by_computed(piece.values.floats(), scale);
     } else {
       values = piece.values.floats().map([&](float v) { return exact_mul(v, scale.multiplier); });
     }
-    return {rounding.template apply<Element>(state.rounding, values, piece.at.index), scale};
+    return {rounding.template apply<Element>(state.rounding, values, piece.at), scale};
   }
 };
 
@@ -138,6 +126,6 @@ struct RoundTrip {
   }
 
   DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
-    decoded(state, piece, held).store(array, piece.at);
+    decoded(state, piece, held).store_as_warp(array, piece.at);
   }
 };

@@ -3,12 +3,11 @@
 import ml_dtypes
 import numpy as np
 
-from cuquant.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType
+from cuquant.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType, ceil_div
 from cuquant.formats import INTEGER, NF4, Element
 
 NAN = np.uint32(0x7FFFFFFF).view(FLOAT32)  # the NaN that GPU arithmetic gives
 FP8_NAN = 0x7F
-RANDOM_BITS = 24
 
 NF4_VALUES = np.array(
     [
@@ -62,25 +61,28 @@ def nearest(element: Element, values: np.ndarray) -> np.ndarray:
     return decode(element, encode(element, values)).astype(FLOAT32)
 
 
-def round_randomly(element: Element, values: np.ndarray, seed: np.ndarray) -> np.ndarray:
-    """Move each value to one of the two elements around it, the nearer one more often."""
-    magnitudes, steps = np.abs(values), np.float32(1)
-    if element is not INTEGER:
-        info = ml_dtypes.finfo(element.dtype)
-        magnitudes = np.minimum(magnitudes, element.largest)
-        exponents = np.frexp(np.maximum(magnitudes, 2.0**info.minexp))[1] - 1
-        steps = np.ldexp(np.float32(1), exponents - info.nmant)
-    below = np.floor(magnitudes / steps)
-    draws = _random_integers(seed, values.size).reshape(values.shape)
-    up = draws + 1 <= (magnitudes / steps - below) * 2**RANDOM_BITS
-    return np.copysign((below + up) * steps, values)
+def disturb(element: Element, values: np.ndarray, seed: np.ndarray) -> np.ndarray:
+    """Add noise, after which the nearest element is one of the two around each value."""
+    magnitudes, noise = np.abs(values), _noise(seed, values.size).reshape(values.shape)
+    if element is INTEGER:
+        below = np.floor(magnitudes)
+        return np.copysign(below + (magnitudes - below + noise > 0.5), values)
+    info = ml_dtypes.finfo(element.dtype)
+    magnitudes = np.minimum(magnitudes, element.largest)
+    binades = (magnitudes.view(UINT32) & np.uint32(0x7F800000)).view(FLOAT32)
+    steps = np.maximum(binades, 2.0**info.minexp) * 2.0**-info.nmant
+    return np.copysign(np.maximum(magnitudes + noise * steps, binades), values)
 
 
-def _random_integers(seed: np.ndarray, count: int) -> np.ndarray:
-    """The top bits of SplitMix64, whose state is a counter. It starts from the hashed seed."""
+def _noise(seed: np.ndarray, count: int) -> np.ndarray:
+    """Odd multiples of 2^-16 between -1/2 and 1/2, four from each output of SplitMix64.
+
+    Its state is a counter, which starts from the hashed seed.
+    """
     key = _mix(seed.reshape(1).astype(UINT64))
-    states = key + (np.arange(count, dtype=UINT64) + 1) * np.uint64(0x9E3779B97F4A7C15)
-    return _mix(states) >> 64 - RANDOM_BITS
+    counters = np.arange(ceil_div(count, 4), dtype=UINT64) + 1
+    draws = _mix(key + counters * np.uint64(0x9E3779B97F4A7C15)).view(np.uint16)[:count]
+    return (draws | 1).astype(FLOAT32) * 2.0**-16 - 0.5
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

@@ -98,7 +98,7 @@ def _scale(
         values *= blocks.spread(multiplier)
 
     if seed is not None:
-        values = elements.round_randomly(format.element, values, seed)
+        values = elements.disturb(format.element, values, seed)
     if format.element is INTEGER:
         values = np.clip(values, recipe.qmin, recipe.qmax)
     return Scaled(values, stored, tensor_scale, decoded)

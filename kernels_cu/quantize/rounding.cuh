@@ -9,18 +9,20 @@ struct Nearest {
   DEVICE State begin() const { return {}; }
 
   template <class Element>
-  DEVICE Floats apply(State, const Floats& values, i64) const {
+  DEVICE Floats apply(State, const Floats& values, Fragment) const {
     return values;
   }
 };
 
-// Moves each value to one of the two elements around it, the nearer one more often. The random
-// bits are SplitMix64's, started from the hashed seed and counted by the value's index.
+// Adds noise of up to half a step either way, so that rounding to nearest then picks one of the two
+// elements around a value, the nearer one more often. Value i draws the 16 bits of quarter i % 4 of
+// output i / 4 of SplitMix64, which starts from the hashed seed.
 template <class Seed>
 struct Stochastic {
   using State = u64;
   static constexpr u64 kIncrement = 0x9E3779B97F4A7C15;
-  static constexpr int kRandomBits = 24;
+  static constexpr int kDrawBits = 16;
+  static constexpr int kDraws = 64 / kDrawBits;  // in one output
 
   Scalar<Seed> seed;
 
@@ -32,29 +34,47 @@ struct Stochastic {
 
   DEVICE State begin() const { return mix(seed.get()); }
 
+  // The draws of four values of a fragment, from its value `first` on.
+  DEVICE static u64 draws(State key, Fragment at, int first) {
+    const u64 counter = key + (u64(at.index) / kDraws + first / kDraws + 1) * kIncrement;
+    const int skipped = at.aligned ? 0 : u64(at.index) % kDraws * kDrawBits;
+    if (skipped == 0) return mix(counter);
+    return mix(counter) >> skipped | mix(counter + kIncrement) << (64 - skipped);
+  }
+
+  // Strictly within half of `step`, so that an element stays itself: draws are made odd.
+  DEVICE static float noise(u64 draws, int which, float step) {
+    constexpr float kBase = 0x1p23f;
+    constexpr float kMiddle = kBase + (1 << (kDrawBits - 1));
+    const u32 pair = u32(draws >> which / 2 * 32) | 0x00010001;
+    const float based = float_of(__byte_perm(pair, bits_of(kBase), which % 2 ? 0x7632 : 0x7610));
+    const float unit = step / (1 << kDrawBits);
+    return fmaf(based, unit, -kMiddle * unit);
+  }
+
   template <class Element>
-  DEVICE Floats apply(State key, const Floats& values, i64 index) const {
+  DEVICE Floats apply(State key, const Floats& values, Fragment at) const {
+    const u64 outputs[] = {draws(key, at, 0), draws(key, at, kDraws)};
     Floats result;
-    const u64 first = key + (index + 1) * kIncrement;
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      result[i] = round<Element>(values[i], mix(first + i * kIncrement) >> (64 - kRandomBits));
+      result[i] = disturbed<Element>(values[i], outputs[i / kDraws], i % kDraws);
     }
     return result;
   }
 
   template <class Element>
-  DEVICE static float round(float value, u32 draw) {
-    float magnitude = fabsf(value);
-    int spacing = 0;  // as an exponent
-    if constexpr (!kSame<Element, Int8>) {
-      magnitude = exact_min(magnitude, Element::kLargest);
-      const int exponent = int(bits_of(magnitude) >> kFloatMantissaBits) - kFloatBias;
-      spacing = max(exponent, Element::kMinExponent) - Element::kMantissaBits;
+  DEVICE static float disturbed(float value, u64 draws, int which) {
+    if constexpr (kSame<Element, Int8>) {  // of any range, where a sum would lose the noise
+      const float below = floorf(fabsf(value));
+      const bool up = fabsf(value) - below + noise(draws, which, 1.0f) > 0.5f;
+      return copysignf(below + (up ? 1.0f : 0.0f), value);
+    } else {
+      const float magnitude = exact_min(fabsf(value), Element::kLargest);
+      const float binade = float_of(bits_of(magnitude) & kInfinityBits);
+      const float moved = fmaf(noise(draws, which, power_of_two(-Element::kMantissaBits)),
+                               fmaxf(binade, power_of_two(Element::kMinExponent)), magnitude);
+      return copysignf(exact_max(moved, binade), value);  // steps are finer below the binade
     }
-    const float steps = magnitude * power_of_two(-spacing);
-    const float below = floorf(steps);
-    const bool up = float(draw + 1) <= (steps - below) * (1 << kRandomBits);
-    return copysignf((below + (up ? 1.0f : 0.0f)) * power_of_two(spacing), value);
   }
 };

@@ -123,6 +123,12 @@ struct Given {
   }
 };
 
+// Only a given scale says nothing of how large the values under it are.
+template <class Scaler>
+constexpr bool kIsGiven = false;
+template <class T>
+constexpr bool kIsGiven<Given<T>> = true;
+
 // A multiplier chosen from earlier calls. The largest finite magnitude joins the history.
 struct Delayed {
   static constexpr bool kDivides = false;

@@ -1,0 +1,42 @@
+// True divisions of many values by one scale.
+#pragma once
+
+#include <quantize/rules.cuh>
+
+constexpr float kModerate = 0x1p60f;
+
+DEVICE bool is_moderate(float scale) {
+  return scale < kModerate && scale > 1 / kModerate;
+}
+
+// While nothing overflows or underflows, one correction of the product by the reciprocal rounds as
+// a division does, at a third of the cost.
+DEVICE Floats divide_moderate(const Floats& values, float divisor, float reciprocal) {
+  return values.map([&](float value) {
+    const float estimate = value * reciprocal;
+    return fmaf(-fmaf(estimate, divisor, -value), reciprocal, estimate);
+  });
+}
+
+template <bool kKeepsNan, class T>
+DEVICE Floats divide_by_given(const Vector<T>& values, Scale scale) {
+  if (values.peak() < bits_of(kModerate) && is_moderate(scale.value)) {
+    return divide_moderate(values.floats(), scale.value, scale.multiplier);
+  }
+  return values.floats().map([&](float value) {
+    const float quotient = exact_div(value, scale.value);
+    return kKeepsNan || quotient == quotient ? quotient : 0.0f;
+  });
+}
+
+// No value is far above a scale that was computed from it, so one power of two brings all into
+// range. Those that underflow would round to the integer 0 anyway.
+DEVICE Floats divide_by_computed(Floats values, Scale scale) {
+  if (!is_moderate(scale.value)) {
+    const float shift = scale.value < 1.0f ? 0x1p80f : 0x1p-80f;
+    values = values.map([&](float value) { return exact_mul(value, shift); });
+    scale.value = exact_mul(scale.value, shift);
+    scale.multiplier = exact_div(1.0f, scale.value);
+  }
+  return divide_moderate(values, scale.value, scale.multiplier);
+}
