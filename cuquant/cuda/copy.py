@@ -2,26 +2,54 @@
 
 from math import gcd, prod
 
-from cuquant.arrays import VECTOR_BYTES, Layout, ceil_div
+from cuquant.arrays import VALUE_DTYPES, VECTOR_BYTES, Layout, Shape, ceil_div
+from cuquant.cuda import drivers
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import Plan, kernel
 
 THREADS = 256
 ITEMS = 4  # a thread
+NARROWEST_TRANSPOSE = 32  # narrower matrices would leave most of a patch idle
 _ITEM_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "u64", 16: "Words<4>"}
 
 
 def gather(plan: Plan, view: Buffer, layout: Layout, dense: Buffer) -> None:
-    _copy(plan, view, layout, dense, scatters=False)
+    if stored := _transposed_shape(layout):
+        _transpose(plan, view.reshape(*stored), dense)
+    else:
+        _copy(plan, view, layout, dense, scatters=False)
 
 
 def scatter(plan: Plan, dense: Buffer, view: Buffer, layout: Layout) -> None:
-    _copy(plan, view, layout, dense, scatters=True)
+    if stored := _transposed_shape(layout):
+        matrices, rows, width = stored
+        _transpose(plan, dense.reshape(matrices, width, rows), view)
+    else:
+        _copy(plan, view, layout, dense, scatters=True)
 
 
 def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
     layout = Layout(*source.spec, source.spec.dense_strides, source.dtype.itemsize, device=0)
     gather(plan, source, layout, target)
+
+
+def _transposed_shape(layout: Layout) -> Shape | None:
+    """The shape in memory of a view that is dense matrices of values, each transposed."""
+    steps, size = _merged(layout.steps), layout.dtype.itemsize
+    if len(steps) < 2 or layout.dtype not in VALUE_DTYPES or layout.misalignment:
+        return None
+    *batch, (width, _), (rows, _) = steps
+    matrices = prod(length for length, _ in batch)
+    expected = [(matrices, rows * width * size)] * bool(batch) + [
+        (width, size),
+        (rows, width * size),
+    ]
+    fills_patches = min(rows, width) >= NARROWEST_TRANSPOSE and layout.spec.size
+    return (matrices, rows, width) if fills_patches and steps == expected else None
+
+
+def _transpose(plan: Plan, matrices: Buffer, target: Buffer) -> None:
+    drivers.transpose(plan, drivers.load(matrices), drivers.store(target), (1, 2))
 
 
 def _copy(plan: Plan, view: Buffer, layout: Layout, dense: Buffer, scatters: bool) -> None:

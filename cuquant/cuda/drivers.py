@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from cuquant.arrays import DType, Shape, Spec, ceil_div, round_up
+from cuquant.arrays import DType, Shape, Spec, ceil_div, next_power_of_two, round_up
 from cuquant.cuda import slots
 from cuquant.cuda.params import Buffer, Derived, Struct, TemplateArgument, divider, instance, struct
 from cuquant.cuda.plan import WARP, Kernel, Plan, matrix_of
@@ -35,6 +35,7 @@ class Source:
     aligned: bool = True  # it can keep its own accesses whole when the width allows
     runs: int = 1  # a fragment yields this many pieces, so drivers walk a narrower matrix
     run_length: int = 0  # with several runs: a scale block within a warp must divide this
+    lanes: int = 1  # it sums over this many neighbouring lanes, which must lie in one row
     header: str = ""  # where the struct is defined, if not in sources.cuh
 
     @property
@@ -81,7 +82,7 @@ def stream(
     flat = flat and source.flat
     if flat:
         rows, width = 1, rows * width
-    per_row = round_up(ceil_div(width, VECTOR), lanes)
+    per_row = round_up(ceil_div(width, VECTOR), max(lanes, source.lanes))
     aligned = source.aligned and width % VECTOR == 0
     unroll = min(max(STREAM_WORDS // source.words, 1), STREAM_UNROLL)
     # One block runs even with no values: a sink may have scales to store.
@@ -94,7 +95,7 @@ def stream(
 
 
 def _most_held(source: Source) -> int:
-    return min(max(HELD_WORDS // source.words, 1), HELD_FRAGMENTS)
+    return min(max(HELD_WORDS // next_power_of_two(source.words), 1), HELD_FRAGMENTS)
 
 
 def longest_held_row(source: Source) -> int:
