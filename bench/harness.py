@@ -64,9 +64,11 @@ def assert_close(got: np.ndarray, want: np.ndarray, tolerance: float) -> None:
 
 @cache
 def copy_bytes_per_second() -> float:
-    source = normal((2**28,))
+    source = normal((2**29,))
     target = cupy.empty_like(source)
-    return 2e6 * source.nbytes / timing.microseconds([partial(cupy.copyto, target, source)])
+    # Not as a graph, where a copy takes a slower route.
+    copy, stream = partial(cupy.copyto, target, source), cupy.cuda.get_current_stream()
+    return 2e6 * source.nbytes / timing.replay_microseconds(copy, stream)
 
 
 def warm(case: Case) -> None:
