@@ -1,0 +1,180 @@
+"""Graphs, streams, threads, devices and the compile cache, on CuPy arrays."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cuquant as cq
+from cuquant.arrays import BFLOAT16, UINT8
+from cuquant.cuda import sources
+from tests.helpers import assert_same_bits, varied
+from tests.sketch import Planner
+
+cupy = pytest.importorskip("cupy")
+
+SHAPE = (600, 1024)
+ROOT = Path(__file__).parents[1]
+
+
+def chain(x):
+    """Six launches that need one another's results, with host values and scratch memory."""
+    return cq.fake_quantize(x[:, ::2], "nvfp4", groups=[100, 0, 450])
+
+
+def test_a_graph_owns_its_scratch_memory(gpu):
+    x, changed = gpu.put(varied(SHAPE)), varied(SHAPE, seed=1)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        chain(x)
+        stream.begin_capture()
+        y = chain(x)
+        graph = stream.end_capture()
+        canaries = [cupy.full(2**power, 7, UINT8) for power in range(8, 22) for _ in range(3)]
+        x.set(changed)
+        graph.launch()
+        graph.launch()
+        assert_same_bits(y, chain(changed))
+        assert all((canary.get() == 7).all() for canary in canaries)
+
+
+def test_a_graph_freezes_host_values_and_reads_device_values(gpu):
+    values = varied(SHAPE)
+    x, on_host, on_device = gpu.put(values), np.array([5, 9]), gpu.put(np.array([5, 9]))
+    delayed, twin = cq.DelayedScaling("fp8_e4m3"), cq.DelayedScaling("fp8_e4m3")
+
+    def calls():
+        results = [cq.fake_quantize(x, "int8", groups=groups) for groups in (on_host, on_device)]
+        results.append(cq.fake_quantize(x, delayed))
+        delayed.update()
+        return results
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cupy.cuda.Device().synchronize()
+        calls()
+        stream.begin_capture()
+        frozen, read, scaled = calls()
+        graph = stream.end_capture()
+        on_host[:] = [300, 200]
+        on_device.set(on_host)
+        graph.launch()
+        assert_same_bits(frozen, cq.fake_quantize(values, "int8", groups=[5, 9]))
+        assert_same_bits(read, cq.fake_quantize(values, "int8", groups=on_host))
+        cq.quantize(values, twin)
+        twin.update()
+        assert_same_bits(scaled, cq.fake_quantize(values, twin))
+
+
+@pytest.mark.large
+def test_threads_on_their_own_streams_need_no_waits(gpu):
+    def work(seed):
+        values = varied(SHAPE, seed=seed)
+        with cupy.cuda.Stream(non_blocking=True):
+            source, ballast, results = cupy.asarray(values), cupy.empty(2**27, UINT8), []
+            for _ in range(20):
+                ballast.fill(0)  # keeps the stream behind the host
+                x = source.copy()
+                results.append(chain(x))
+                del x
+                cupy.empty(2 * values.size, UINT8).fill(0xFF)
+            want = chain(values)
+            for result in results:
+                assert_same_bits(result, want)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+def test_a_new_thread_can_launch_first_of_all(gpu):
+    values = varied(SHAPE)
+    x, y = gpu.put(values), gpu.put(values)
+    cq.fake_quantize(y, "mxfp8", out=x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cq.fake_quantize, x, "mxfp8", out=y).result()
+    assert_same_bits(y, cq.fake_quantize(cq.fake_quantize(values, "mxfp8"), "mxfp8"))
+
+
+def test_a_call_runs_where_its_data_is(gpu):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    values = varied(SHAPE)
+    with cupy.cuda.Device(1):
+        x = cupy.asarray(values)
+    y = chain(x)
+    assert (y.device.id, cupy.cuda.Device().id) == (1, 0)
+    assert_same_bits(y, chain(values))
+
+
+def test_the_current_device_is_changed_for_the_call_and_restored(monkeypatch):
+    """With one GPU or none, the switch itself can still be followed."""
+    runtime = pytest.importorskip("cuquant.cuda.runtime")
+    current, array = [0], Planner()
+    monkeypatch.setattr(runtime, "_get_device", lambda: current[-1])
+    monkeypatch.setattr(runtime, "_set_device", current.append)
+    second = runtime.CudaGpu(1, array.gpu(0).device)
+    monkeypatch.setattr(second, "load", array.gpu(0).load)
+    monkeypatch.setattr(array, "gpu", lambda device: second)
+    monkeypatch.setattr(array, "launch", lambda *_: current.append(f"launch on {current[-1]}"))
+    cq.quantize(array(SHAPE, BFLOAT16), "mxfp4")
+    assert current == [0, 1, "launch on 1", 0]
+
+
+class Producer:
+    """An array that offers DLPack and nothing else."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_any_dlpack_producer_gives_cupy(gpu):
+    values = varied(SHAPE)
+    out = gpu.put(values)
+    y = cq.fake_quantize(Producer(gpu.put(values.T).T), "mxfp4")
+    cq.fake_quantize(gpu.put(values), "mxfp4", out=Producer(out))
+    assert isinstance(y, cupy.ndarray)
+    assert_same_bits(y, cq.fake_quantize(values, "mxfp4"))
+    assert_same_bits(out, y)
+
+
+ONE_CALL = """
+import cupy, numpy, cuquant
+print(cuquant.fake_quantize(cupy.asarray(numpy.float32([6, 5])), "mxfp4").get().tolist())
+"""
+
+
+@pytest.mark.large
+def test_the_disk_cache_is_shared_and_sees_headers(gpu, tmp_path):
+    for folder in ("cuquant", "kernels_cu"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    cache = tmp_path / "cache"
+    environment = {**os.environ, "CUPY_CACHE_DIR": str(cache), "PYTHONPATH": str(tmp_path)}
+
+    def run(_=None):
+        command = [sys.executable, "-c", ONE_CALL]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
+
+    def cached():
+        return {path: path.stat().st_mtime_ns for path in cache.iterdir()}
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(run, range(8))) == {"[6.0, 4.0]"}
+    before = cached()
+    assert run() == "[6.0, 4.0]" and cached() == before
+
+    header = tmp_path / "kernels_cu/quantize/elements.cuh"
+    header.write_text(header.read_text().replace("0x1p126f", "0x1p125f"))
+    assert run() == "[3.0, 2.0]"
+
+
+def test_the_digest_sees_every_file(tmp_path):
+    shutil.copytree(sources.KERNELS, tmp_path / "same")
+    shutil.copytree(sources.KERNELS, tmp_path / "edited")
+    with (tmp_path / "edited/common/ptx/exact.cuh").open("a") as header:
+        header.write("\n")
+    assert sources.digest(tmp_path / "same") == sources.digest()
+    assert sources.digest(tmp_path / "edited") != sources.digest()
