@@ -4,8 +4,8 @@ import numpy as np
 from scipy import special
 
 import cuquant as cq
-from cuquant.arrays import FLOAT32, FLOAT64
-from tests.helpers import assert_within, ulp
+from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64
+from tests.helpers import assert_within, host, normal, ulp
 
 # Each public name, with the options that select another formula.
 PLAIN = ["gelu", "gelu-erf", "qgelu", "relu", "srelu", "silu"]
@@ -92,3 +92,22 @@ def assert_accurate(got, want, sizes, dtype):
     relative = 2e-5 * np.abs(want) if dtype == FLOAT32 else ulp(want, dtype)
     assert got.dtype == dtype
     assert_within(got, want, relative + 1e-6 * sizes + 2.0**-126)
+
+
+def check(backend, name, x, grad=None, **options):
+    """The result against the textbook, or the gradient against the reference's in float32."""
+    placed = {key: backend.put(v) if key == "row_scale" else v for key, v in options.items()}
+    got = run(name, backend.put(x), backend.put(grad), **placed)
+    with np.errstate(all="ignore"):
+        if grad is None:
+            want = textbook(name, x, **options)
+        else:
+            want = run(name, x.astype(FLOAT32), grad, **options).astype(FLOAT64)
+        assert_accurate(got, want, factors(name, x, grad, **options), x.dtype)
+    return host(got)
+
+
+def operands(name, shape, dtype=BFLOAT16, grad_dtype=None):
+    """x, grad and row_scale for a result of `shape`. x passes the clamps on both sides."""
+    x = normal(input_shape(name, shape), dtype, scale=4)
+    return x, normal(shape, grad_dtype or dtype, seed=1), normal(shape[:-1], FLOAT32, seed=2)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from cuquant.arrays import FLOAT32, ceil_div
+from cuquant.checks import axis_index
 from cuquant.cuda import drivers, routing
 from cuquant.cuda.drivers import VECTOR, Source, vector_words
 from cuquant.cuda.params import Buffer, Struct, divider, struct
@@ -89,20 +90,19 @@ def backward(
         count, width = matrix_of(x if gating and gating.is_short else grad)
         sums = _sums_for(plan, scale_grad, count, ceil_div(width, SUM_LANES * VECTOR))
     source = _gradient(options, gating, x, grad, _rows(row_scale, sums))
-    source = replace(source, flat=source.flat and row_scale is None)
-    lanes = SUM_LANES if sums else 1
+    source = replace(source, flat=source.flat and row_scale is None, lanes=SUM_LANES if sums else 1)
 
-    if isinstance(dx, Quantization) and not sums and _fuses(gating, dx, dense):
+    if isinstance(dx, Quantization) and _fuses(source, gating, dx, dense):
         if dense is not None:
             both = struct("AlsoStored", source.struct, source=source.struct, array=dense)
             source = replace(source, struct=both)
         routing.emit(plan, source, dx)
     elif dense is not None:
-        _store(plan, source, gating, dense, lanes)
+        _store(plan, source, gating, dense)
         routing.emit(plan, drivers.load(dense), dx)
     else:
         with routing.dense_values(plan, dx) as values:
-            _store(plan, source, gating, values, lanes)
+            _store(plan, source, gating, values)
 
     if sums and scale_grad:
         _finish_sums(plan, sums, scale_grad)
@@ -126,22 +126,25 @@ def _gradient(
     return replace(source, words=words, flat=flat, runs=2, run_length=gating.length)
 
 
-def _fuses(gating: _Gating | None, dx: Quantization, dense: Buffer | None) -> bool:
+def _fuses(source: Source, gating: _Gating | None, dx: Quantization, dense: Buffer | None) -> bool:
     """Whether routing may have the source. It may still take the general path."""
     if gating and gating.is_ragged:
         splits_a_byte = gating.length * dx.format.element.bits % 8 != 0
         if gating.is_broken or splits_a_byte:
             return False
+    rank = max(len(dx.spec.shape), 1)
+    if source.lanes > 1 and axis_index(dx.recipe.scheme.axis, rank) != rank - 1:
+        return False  # a transposing driver has too few lanes along a row
     # Two passes would store the dense values twice, which costs more than reading them back.
     return dense is None or not (dx.is_computed and dx.widest_block == "tensor")
 
 
-def _store(plan: Plan, source: Source, gating: _Gating | None, dx: Buffer, lanes: int) -> None:
+def _store(plan: Plan, source: Source, gating: _Gating | None, dx: Buffer) -> None:
     if gating and gating.is_broken:
         sink = struct("StoreBrokenRuns", dx.dtype, array=dx, runs=gating.layout)
-        drivers.stream(plan, source, sink, lanes=lanes)
-    elif dx.size:
-        drivers.stream(plan, source, drivers.store(dx), lanes=lanes)
+        drivers.stream(plan, source, sink)
+    else:
+        routing.emit(plan, source, dx)
 
 
 def _sums_for(plan: Plan, totals: Buffer, count: int, per_row: int) -> Buffer:

@@ -149,7 +149,7 @@ struct AlsoStored {
     source.yield(loaded, at, pieces);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      pieces[run].values.store(array, pieces[run].at);
+      pieces[run].values.store_as_warp(array, pieces[run].at);
     }
   }
 };
