@@ -1,29 +1,22 @@
 """Time cuquant beside its floors and whichever peers are installed."""
 
 import argparse
-import importlib
 import json
-import pkgutil
 import re
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import cupy
 
-import bench.cases
 from bench import harness
+from bench.cases import all_cases
 from cuquant.cuda.sources import digest
 
 WARMING_THREADS = 8
-
-
-def all_cases() -> list[harness.Case]:
-    names = [module.name for module in pkgutil.iter_modules(bench.cases.__path__)]
-    return [
-        case for name in names for case in importlib.import_module(f"bench.cases.{name}").cases()
-    ]
+WARMING_PROCESSES = 10
 
 
 def describe_run(commit: str | None) -> dict[str, Any]:
@@ -35,6 +28,28 @@ def describe_run(commit: str | None) -> dict[str, Any]:
         "cupy": cupy.__version__,
         "copy_gb_per_s": harness.copy_bytes_per_second() / 1e9,
     }
+
+
+def warm(cases: list[harness.Case], peers: list[str] | None) -> None:
+    """Check our results, and compile everything in parallel, before anything is timed."""
+    slow = [
+        f"{case.name}\t{name}"
+        for case in cases
+        for name in case.peers
+        if "compile" in name and (peers is None or name in peers)
+    ]
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-m", "bench.warm_peers", *slow[first::WARMING_PROCESSES]]
+        )
+        for first in range(min(WARMING_PROCESSES, len(slow)))
+    ]
+    try:
+        with ThreadPoolExecutor(WARMING_THREADS) as pool:
+            list(pool.map(harness.warm, cases))
+    finally:
+        for worker in workers:
+            worker.wait()
 
 
 def line(row: dict[str, Any]) -> str:
@@ -58,8 +73,7 @@ def main() -> None:
         parser.error(f"no case matches {args.pattern!r}")
     report = describe_run(args.commit)
     print(*(f"{key}: {value}" for key, value in report.items()), sep=", ")
-    with ThreadPoolExecutor(WARMING_THREADS) as pool:
-        list(pool.map(harness.warm, cases))
+    warm(cases, args.peers)
     report["rows"] = []
     for case in cases:
         report["rows"].append(harness.measure(case, args.peers))

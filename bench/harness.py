@@ -1,6 +1,7 @@
 """Times a case beside its floor and its peers, after checking every result."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
@@ -24,6 +25,24 @@ class Peer:
     prepare: Callable[..., Callable[[], Any]]
     values: Callable[[Any], Any] = lambda result: result  # its result as one tensor
     tolerance: float = 0.02  # of its distance from ours, relative
+    on_cupy: bool = False  # it takes and gives CuPy arrays instead
+
+
+def eager(function: Callable[..., Any], **options: Any) -> Peer:
+    """`function` of the operands. `options` are the rest of a Peer."""
+    return Peer(lambda *operands: partial(function, *operands), **options)
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Peer:
+    """The same under torch.compile, for exactly these shapes."""
+
+    def prepare(*operands: Any) -> Callable[[], Any]:
+        import torch
+
+        torch._dynamo.config.recompile_limit = 1000  # past it, torch would silently run eagerly
+        return partial(torch.compile(function, dynamic=False), *operands)
+
+    return Peer(prepare, **options)
 
 
 @dataclass(frozen=True)
@@ -80,6 +99,12 @@ def warm(case: Case) -> None:
         raise AssertionError(f"{case.name}: {error}") from error
 
 
+def warm_peer(case: Case, name: str) -> None:
+    """Fill a peer's disk cache of compiled code. `measure` reports any failure."""
+    with suppress(Exception):
+        _calls_of(case.peers[name], [case.operands()])[0]()
+
+
 def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
     """`peers` names those to time; None means all that are installed."""
     sets = [case.operands() for _ in range(timing.copies_for_cold_cache(case.nbytes))]
@@ -101,19 +126,29 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
     return row
 
 
-def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
-    import torch
-
+def _calls_of(peer: Peer, sets: list[tuple[Any, ...]]) -> list[Callable[[], Any]]:
     def as_torch(operand: Any) -> Any:
+        import torch
+
         if isinstance(operand, cq.QuantizedArray):
             return operand.map(torch.from_dlpack)
         return torch.from_dlpack(operand) if isinstance(operand, cupy.ndarray) else operand
 
-    calls = timing.in_rotation([peer.prepare(*map(as_torch, operands)) for operands in sets])
+    return [peer.prepare(*(each if peer.on_cupy else map(as_torch, each))) for each in sets]
+
+
+def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
+    import torch
+
+    calls = timing.in_rotation(_calls_of(peer, sets))
     want = torch.from_dlpack(ours).float()
-    error = float((peer.values(calls[0]()).reshape(want.shape).float() - want).norm() / want.norm())
+    got = peer.values(calls[0]())
+    got = torch.from_dlpack(got) if peer.on_cupy else got
+    error = float((got.reshape(want.shape).float() - want).norm() / want.norm())
     if not error <= peer.tolerance:
         raise AssertionError(f"its result is {error:.3g} from ours")
+    if peer.on_cupy:
+        return timing.microseconds(calls)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

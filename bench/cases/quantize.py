@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import cuquant as cq
+from bench import quantize_peers
 from bench.harness import Case, assert_close, ends, normal, values_of
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 from cuquant.formats import FORMATS
@@ -83,6 +84,7 @@ def encoding(
         partial(_check_encoding, quantizer),
         _reads(quantizer) * size + written,
         target=target,
+        peers=quantize_peers.encoders(quantizer) if target else {},
     )
 
 
@@ -91,19 +93,35 @@ def _check_decoding(y: Array, q: cq.QuantizedArray) -> None:
         assert_close(y[rows].get(), cq.dequantize(q[rows].get()), 0)
 
 
-def decoding(name: str, options: dict[str, Any], dtype: DType = BFLOAT16) -> Case:
+def decoding(
+    name: str, options: dict[str, Any], dtype: DType = BFLOAT16, shape: Shape = SHAPE
+) -> Case:
     quantizer = cq.Quantizer(name, **options)
+    target = DEQUANTIZE_TARGETS.get(name) if (dtype, shape) == (BFLOAT16, SHAPE) else None
     return Case(
-        _title("dequantize", name, options, SHAPE, dtype),
-        lambda: (cq.quantize(normal(SHAPE, dtype), quantizer),),
+        _title("dequantize", name, options, shape, dtype),
+        lambda: (cq.quantize(normal(shape, dtype), quantizer),),
         cq.dequantize,
         _check_decoding,
-        stored_bytes(quantizer, SHAPE) + prod(SHAPE) * dtype.itemsize,
-        target=DEQUANTIZE_TARGETS.get(name) if dtype == BFLOAT16 else None,
+        stored_bytes(quantizer, shape) + prod(shape) * dtype.itemsize,
+        target=target,
+        peers=quantize_peers.DECODERS[name] if target else {},
     )
 
 
+def _sweeps() -> Iterator[Case]:
+    for power in range(3, 20, 2):  # 64 KB to 4 GB
+        yield encoding(cq.quantize, "mxfp4", {}, shape=(2**power, 4096))
+    for width in (100, 2880, 8190, 8191):
+        shape = (2**27 // width, width)
+        yield encoding(cq.quantize, "mxfp4", {}, shape=shape)
+        yield decoding("mxfp4", {}, shape=shape)
+    for width in (100, 128, 384, 2880, 8191, 14336, 28672, 50257, 131072):
+        yield encoding(cq.quantize, "fp8_e4m3", {"block": "row"}, shape=(2**27 // width, width))
+
+
 def cases() -> Iterator[Case]:
+    yield from _sweeps()
     for name, options, target in QUANTIZERS:
         yield encoding(cq.quantize, name, options, target)
     for name in FORMATS:
