@@ -1,1 +1,57 @@
-__all__: list[str] = []
+"""Reads and writes checkpoints."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from cuquant import checks
+from cuquant.checkpoints import native
+from cuquant.checkpoints.checkpoint import Checkpoint
+from cuquant.checkpoints.safetensors_file import write_safetensors
+from cuquant.checkpoints.staging import staged
+
+__all__ = ["load", "save"]
+
+
+def load(path: str | PathLike[str]) -> Mapping[str, Any]:
+    """Open a checkpoint as a mapping that reads each tensor, to the host, when it is looked up.
+
+    The parts of a quantized weight come back as one `QuantizedArray`, named as the unquantized
+    weight would be. That holds for files from `save`, gpt-oss, compressed-tensors, ModelOpt,
+    bitsandbytes NF4, scaled FP8 and int8, and GGUF's MXFP4. Other tensors are NumPy arrays.
+
+    Parameters
+    ----------
+    path : str or path
+        A safetensors or GGUF file, a shard index, or a model folder.
+
+    Returns
+    -------
+    mapping of str to QuantizedArray or numpy.ndarray
+        Nothing is cached: each look-up reads the file again.
+
+    Raises
+    ------
+    ValueError
+        If a file is damaged, or is a pickle. A tensor whose scheme cannot be decoded raises it
+        when it is looked up, and the others still load.
+    """
+    with checks.blame("load"):
+        return Checkpoint(Path(path))
+
+
+def save(path: str | PathLike[str], tensors: Mapping[str, Any]) -> None:
+    """Write `tensors` as an ordinary safetensors file, from which `load` gives them back whole.
+
+    The file is written beside `path` and then renamed, so a failure leaves what was there.
+
+    Parameters
+    ----------
+    path : str or path
+    tensors : mapping of str to QuantizedArray or array
+        Of any kind, on the host or a GPU.
+    """
+    arrays, metadata = native.flatten(tensors)
+    with checks.blame("save"), staged(Path(path)) as draft:
+        write_safetensors(draft, arrays, metadata)

@@ -1,0 +1,75 @@
+"""cuquant's own layout: each part is an ordinary tensor, and the metadata says how they join."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cuquant.checkpoints.folders import json_object
+from cuquant.checkpoints.safetensors_file import DTYPES, METADATA
+from cuquant.checkpoints.stored import Entry, File, Parts
+from cuquant.interop import as_array, to_host
+from cuquant.quantized import PART_NAMES, QuantizedArray
+
+LAYOUT = "cuquant"
+VERSION = "1"
+VERSION_KEY, RECORDS_KEY = "cuquant_version", "cuquant_tensors"
+FIELDS = ("format", "block", "axis", "shape", "dtype")
+
+
+def flatten(tensors: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays and the metadata of a file that holds `tensors`."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"save: tensors must map names to arrays, not be {type(tensors).__name__}")
+    arrays, records = {}, {}
+    for name, tensor in tensors.items():
+        if not isinstance(name, str):
+            raise TypeError(f"save: each name must be a string, not {name!r}")
+        if name == METADATA:
+            raise ValueError(f"save: safetensors reserves the name {name!r}")
+        if not isinstance(tensor, QuantizedArray):
+            arrays[name] = _on_host(name, tensor)
+            continue
+        keys = {}
+        for part, array in zip(PART_NAMES, tensor._parts, strict=True):
+            if array is not None:
+                keys[part] = f"{name}.{part}"
+                while keys[part] in tensors:
+                    keys[part] += "_"
+                arrays[keys[part]] = _on_host(name, array)
+        record = {field: getattr(tensor, field) for field in FIELDS}
+        records[name] = {**record, "dtype": tensor.dtype.name, "parts": keys}
+    return arrays, {VERSION_KEY: VERSION, RECORDS_KEY: json.dumps(records)}
+
+
+def _on_host(name: str, value: Any) -> np.ndarray:
+    array = to_host(as_array("save", repr(name), value))
+    if array.dtype.name not in {dtype.name for dtype in DTYPES.values()}:
+        raise TypeError(f"save: {name!r} is {array.dtype}, which safetensors cannot hold")
+    return array
+
+
+def entries(file: File, stored: Parts, metadata: Mapping[str, str]) -> Iterator[Entry]:
+    if VERSION_KEY not in metadata:
+        return
+    if metadata[VERSION_KEY] != VERSION:
+        raise ValueError(
+            f"{file.path} is in version {metadata[VERSION_KEY]} of cuquant's format, and this "
+            f"cuquant reads version {VERSION}; upgrade it"
+        )
+    what = f"the metadata of {file.path}"
+    for name, record in json_object(metadata.get(RECORDS_KEY, ""), what).items():
+        try:
+            keys = {"data": record["parts"]["data"], **record["parts"]}
+            parts = {key: stored[key] for key in keys.values()}
+            fields = {field: record[field] for field in FIELDS}
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{what} is damaged at {name!r} ({error!r})") from None
+        yield Entry(name, parts, partial(_read, keys, parts, fields), LAYOUT)
+
+
+def _read(keys: Mapping[str, str], parts: Parts, fields: Mapping[str, Any]) -> QuantizedArray:
+    arrays: dict[str, Any] = {part: parts[key].read() for part, key in keys.items()}
+    return QuantizedArray(**arrays, **fields)

@@ -1,0 +1,92 @@
+"""Reads and writes one safetensors file."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from cuquant.arrays import BFLOAT16, DType, Spec
+from cuquant.checkpoints.stored import File, Stored, refusal
+
+LENGTH_BYTES = 8  # of the header's length, which opens the file
+METADATA = "__metadata__"
+MOST_OPEN_FILES = 4
+
+# The safetensors package writes these, but cannot read them into NumPy.
+FP8_DTYPES: dict[str, DType] = {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+DTYPES: dict[str, DType] = {
+    **{f"{kind}{8 * n}": np.dtype(f"{kind.lower()}{n}") for kind in "IU" for n in (1, 2, 4, 8)},
+    **{f"F{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)},
+    "BF16": BFLOAT16,
+    "BOOL": np.dtype(np.bool_),
+    "C64": np.dtype(np.complex64),
+    **FP8_DTYPES,
+}
+
+
+def _open(file: File) -> Any:
+    try:
+        # A memory map would leave all that was ever read in the resident set.
+        return safe_open(file.path, "np", backend="pread")
+    except SafetensorError as error:
+        raise ValueError(f"{file.path} is cut off or damaged ({error})") from None
+
+
+def opener() -> Callable[[File], Any]:
+    """Opens files, and keeps the last few open until it is itself dropped."""
+    return lru_cache(MOST_OPEN_FILES)(_open)
+
+
+def read_header(
+    file: File, open_file: Callable[[File], Any]
+) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The file's tensors, in the order that they lie in, and its metadata."""
+    handle = open_file(file)  # this validates the header
+    with file.path.open("rb") as stream:
+        length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
+        header = json.loads(stream.read(length))
+
+    def read(name: str) -> np.ndarray:
+        file.check_unchanged()
+        return open_file(file).get_tensor(name)
+
+    def describe(name: str) -> Stored:
+        code, shape = header[name]["dtype"], tuple(header[name]["shape"])
+        start, stop = header[name]["data_offsets"]
+        reader: Callable[[], np.ndarray] = partial(read, name)
+        if code in FP8_DTYPES:
+            reader = partial(file.read, LENGTH_BYTES + length + start, Spec(shape, DTYPES[code]))
+        elif code not in DTYPES:
+            reader = refusal(f"its type, {code}, has no NumPy form")
+        return Stored(file, shape, DTYPES.get(code, code), stop - start, reader)
+
+    return {name: describe(name) for name in handle.offset_keys()}, handle.metadata() or {}
+
+
+def write_safetensors(
+    path: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]
+) -> None:
+    """Create `path`, and see it on to the disk."""
+    path.touch(exist_ok=False)
+    usual_mode = path.stat().st_mode
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    try:
+        save_file(dense, path, {"format": "pt", **metadata})  # transformers asks for "pt"
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path.name}: {error}") from None
+    path.chmod(usual_mode)  # the package makes files that only their owner can read
+    with path.open("rb+") as stream:
+        os.fsync(stream.fileno())

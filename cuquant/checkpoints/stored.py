@@ -1,0 +1,79 @@
+"""Tensors as they lie in files, and the entries that they make up."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from cuquant.arrays import DType, Shape, Spec
+from cuquant.quantized import QuantizedArray
+
+Tensor: TypeAlias = QuantizedArray | np.ndarray
+
+
+class File:
+    """A file that is read long after its header was."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._identity = self._identify()
+
+    def _identify(self) -> tuple[int, ...]:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        if self._identify() != self._identity:
+            raise ValueError(f"{self.path} has changed since it was opened; load it again")
+
+    def read(self, offset: int, spec: Spec) -> np.ndarray:
+        self.check_unchanged()
+        raw = np.fromfile(self.path, np.uint8, spec.nbytes, offset=offset)
+        return raw.view(spec.dtype).reshape(spec.shape)
+
+
+class Stored(NamedTuple):
+    """One tensor of one file."""
+
+    file: File
+    shape: Shape
+    dtype: DType | str  # the file's own name for a type that NumPy lacks
+    nbytes: int
+    read: Callable[[], np.ndarray]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+
+Parts: TypeAlias = Mapping[str, Stored]
+
+
+class Entry(NamedTuple):
+    """One item of a checkpoint: a stored tensor, or the parts of a packed weight."""
+
+    name: str
+    parts: Parts  # the one that holds the values or codes comes first
+    read: Callable[[], Tensor]
+    layout: str | None = None  # None for a tensor that passes through
+
+    @property
+    def first(self) -> Stored:
+        return next(iter(self.parts.values()))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+
+def refusal(reason: str) -> Callable[[], NoReturn]:
+    """Stands in for the reader of something that cannot be decoded."""
+
+    def refuse() -> NoReturn:
+        raise ValueError(reason)
+
+    return refuse
+
+
+def present(stored: Parts, *names: str) -> dict[str, Stored]:
+    return {name: stored[name] for name in names if name in stored}
