@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 import cuquant
-from cuquant.cli import demo, info
+from cuquant.cli import compare, convert, demo, info, text
 
-COMMANDS = {"demo": demo, "info": info}
+COMMANDS = {"demo": demo, "info": info, "convert": convert, "compare": compare}
 INTERRUPTED = 130
 
 
@@ -21,13 +21,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or "out of memory"
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. Bad input gets one line on standard error."""
     args = _parser().parse_args(argv)
     try:
         COMMANDS[args.command].run(args)
     except (ValueError, OSError, ImportError, MemoryError) as error:
-        print(f"cuquant {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"cuquant {args.command}: {text.printable(_cause(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
-from cuquant.cli import text
+from cuquant.checkpoints.checkpoint import Checkpoint
+from cuquant.cli import gpt_oss, selection, text
 from cuquant.cli.devices import Gpu, find_gpu
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
@@ -53,21 +53,27 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
-    try:
-        with safe_open(path, "np") as file:
-            sizes = {}
-            for name in file.offset_keys():
-                tensor = file.get_slice(name)
-                shape = tensor.get_shape()
-                fits = len(shape) == 2 and 0 not in shape and shape[1] % BLOCK == 0
-                if fits and tensor.get_dtype() in ("F32", "F16", "BF16"):
-                    sizes[name] = shape[0] * shape[1]
-            if not sizes:
-                raise ValueError(f"{path} has no matrix whose rows are a multiple of {BLOCK} long")
-            name = max(sizes, key=sizes.__getitem__)
-            return name, file.get_tensor(name)
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+    """The largest weight that `mxfp4_matmul` can take, unpacked. Of a stack, the first expert."""
+    checkpoint = Checkpoint(path)
+    experts = gpt_oss.transformers_experts(checkpoint)
+    for entry in sorted(selection.choose(checkpoint), key=lambda entry: -entry.nbytes):
+        tensor = checkpoint[entry.name]
+        if tensor.ndim not in (2, 3) or 0 in tensor.shape:
+            continue
+        if isinstance(tensor, cq.QuantizedArray):
+            slices = tensor.ndim == 3 and tensor.axis == -1
+            weight = cq.dequantize(tensor[:1] if slices else tensor)
+        else:
+            weight = tensor
+        name = entry.name
+        if weight.ndim == 3:
+            name = f"{name}[0]"
+            weight = weight[0].T if gpt_oss.is_transposed(entry, experts) else weight[0]
+        if weight.shape[1] % BLOCK == 0:
+            if not np.isfinite(weight).all():
+                raise ValueError(f"{name} holds NaN or infinity")
+            return name, weight.copy()
+    raise ValueError(f"{path} has no weight matrix whose rows are a multiple of {BLOCK} long")
 
 
 def _run_on_gpu(x: np.ndarray, weight: np.ndarray) -> None:

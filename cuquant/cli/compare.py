@@ -1,0 +1,169 @@
+"""Measure the size and error of a checkpoint's weights in each format."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cuquant as cq
+from cuquant.checkpoints.checkpoint import Checkpoint
+from cuquant.checkpoints.stored import Entry
+from cuquant.cli import devices, gpt_oss, selection, text
+from cuquant.cli.weights import Tally, Weight
+from cuquant.formats import FORMATS, RUN_LENGTHS, Block
+
+# Beside each format's default block: the others that models are published with.
+OTHER_BLOCKS: dict[str, tuple[Block, ...]] = {"int8": ("row",), "fp8_e4m3": ("row", (128, 128))}
+
+
+class Result(NamedTuple):
+    """A row of the report. Its fields are the keys of the JSON."""
+
+    format: str
+    block: str
+    scale_rule: str
+    hadamard: int | None
+    bits_per_weight: float
+    snr_db: float
+    worst: list[tuple[str, float]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="a file or a model folder")
+    parser.add_argument(
+        "--format",
+        action="append",
+        choices=list(FORMATS),
+        metavar="NAME",
+        help="only this format, one of %(choices)s; may be repeated",
+    )
+    parser.add_argument(
+        "--hadamard",
+        nargs="?",
+        const=32,
+        type=int,
+        choices=RUN_LENGTHS,
+        metavar="BLOCK",
+        help="also measure each after a Hadamard transform of this block (default: %(const)s)",
+    )
+    parser.add_argument(
+        "--worst",
+        type=int,
+        default=3,
+        metavar="N",
+        help="list this many worst tensors (default: 3)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw a chart")
+    selection.add_arguments(parser)
+    devices.add_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.worst < 1:
+        raise ValueError(f"--worst must be at least 1, not {args.worst}")
+    if args.plot:
+        from cuquant.cli import plot
+
+        plot.check_path(args.plot)
+    source = Checkpoint(args.source)
+    chosen = selection.choose(source, args.include, args.exclude)
+    xp, place = devices.choose(args.device)
+
+    trials = [(q, None) for q in _quantizers(args.format or FORMATS)]
+    if args.hadamard:
+        trials += [(q, args.hadamard) for q, _ in trials]
+    tallies = _measure(source, chosen, trials, xp)
+    results = [
+        _result(*trial, each, args.worst) for trial, each in zip(trials, tallies, strict=True)
+    ]
+    values = sum(tally.values for tally in tallies[0].values())
+
+    if args.json:
+        summary = {"source": str(args.source), "tensors": len(chosen), "weights": values}
+        print(json.dumps({**summary, "results": list(map(_as_json, results))}, indent=2))
+    else:
+        text.field(
+            "Measured", f"{text.count(values, 'weight')} in {text.count(len(chosen), 'tensor')}"
+        )
+        text.field("Ran on", place)
+        if packed := sum(entry.layout is not None for entry in chosen):
+            text.field("Note", f"{packed} of them are quantized already; errors add to theirs")
+        _print_tables(results)
+    if args.plot:
+        plot.draw(results, args.source.name, args.plot)
+
+
+def _quantizers(names: Any) -> list[cq.Quantizer]:
+    quantizers = []
+    for name, format in FORMATS.items():
+        if name in names:
+            quantizers += [cq.Quantizer(name, scale_rule=rule) for rule in format.scale_rules]
+            quantizers += [cq.Quantizer(name, block=block) for block in OTHER_BLOCKS.get(name, ())]
+    return quantizers
+
+
+def _measure(
+    source: Checkpoint, chosen: list[Entry], trials: list[tuple[cq.Quantizer, Any]], xp: Any
+) -> list[dict[str, Tally]]:
+    """Each trial's tally of each tensor. Trials with the same rotation must be adjacent."""
+    experts = gpt_oss.transformers_experts(source)
+    tallies: list[dict[str, Tally]] = [{} for _ in trials]
+    with text.progress(sum(entry.nbytes for entry in chosen)) as bar:
+        for entry in chosen:
+            tensor, measured = source[entry.name], []
+            for rotation in dict.fromkeys(rotation for _, rotation in trials):
+                transposed = gpt_oss.is_transposed(entry, experts)
+                weight = Weight(entry.name, tensor, xp, transposed, rotation or 1)
+                measured += weight.measure([q for q, each in trials if each == rotation])
+            for by_name, tally in zip(tallies, measured, strict=True):
+                by_name[entry.name] = tally
+            bar.update(entry.nbytes)
+    return tallies
+
+
+def _result(
+    quantizer: cq.Quantizer, hadamard: int | None, tallies: dict[str, Tally], worst: int
+) -> Result:
+    total = Tally.sum(tallies.values())
+    ranked = sorted(((name, each.decibels) for name, each in tallies.items()), key=lambda p: p[1])
+    block = quantizer.block
+    return Result(
+        quantizer.format,
+        "x".join(map(str, block)) if isinstance(block, tuple) else str(block),
+        str(quantizer.scale_rule),
+        hadamard,
+        total.bits,
+        total.decibels,
+        ranked[:worst],
+    )
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    def number(decibels: float) -> float | None:
+        return decibels if math.isfinite(decibels) else None  # JSON has no infinity
+
+    worst = [{"name": name, "snr_db": number(decibels)} for name, decibels in result.worst]
+    return result._asdict() | {"snr_db": number(result.snr_db), "worst": worst}
+
+
+def _print_tables(results: list[Result]) -> None:
+    """A table for each rotation. The worst tensors are numbered, since most rows share them."""
+    numbers: dict[str, int] = {}
+    for hadamard in dict.fromkeys(result.hadamard for result in results):
+        print(f"\nAfter a Hadamard transform of block {hadamard}:" if hadamard else "")
+        print(f"{'format':<12}{'block':<9}{'rule':<8}{'bits':>5}{'SNR dB':>8}   worst tensors, dB")
+        for row in results:
+            if row.hadamard == hadamard:
+                worst = [
+                    f"{decibels:5.2f} [{numbers.setdefault(name, len(numbers) + 1)}]".ljust(12)
+                    for name, decibels in row.worst
+                ]
+                print(
+                    f"{row.format:<12}{row.block:<9}{row.scale_rule:<8}"
+                    f"{row.bits_per_weight:5.2f}{row.snr_db:8.2f}   {''.join(worst).rstrip()}"
+                )
+    print()
+    for name, number in numbers.items():
+        print(f"[{number}] {text.printable(name)}")

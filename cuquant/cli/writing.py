@@ -1,0 +1,87 @@
+"""Writes a converted checkpoint, as one file or as a model folder."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cuquant.checkpoints import folders, native
+from cuquant.checkpoints.safetensors_file import write_safetensors
+from cuquant.checkpoints.stored import Tensor
+
+MOST_SHARD_BYTES = 5 * 10**9  # a shard is held in memory until it is written
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite"),
+    *(".index.json", *folders.PICKLE_SUFFIXES),
+)
+
+
+class FileWriter:
+    def __init__(self, path: Path, metadata: Mapping[str, str]) -> None:
+        self._path, self._metadata = path, metadata
+        self._pending: dict[str, Tensor] = {}
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        self._pending |= tensors
+
+    def end_shard(self) -> None:
+        """One file has no shards."""
+
+    def finish(self) -> None:
+        self._write(self._path)
+
+    def _write(self, path: Path) -> dict[str, int]:
+        """Write what is pending, and return the size of each stored tensor."""
+        arrays, metadata = native.flatten(self._pending)
+        write_safetensors(path, arrays, {**metadata, **self._metadata})
+        self._pending = {}
+        return {key: array.nbytes for key, array in arrays.items()}
+
+
+class FolderWriter(FileWriter):
+    """Writes shards named after `stem` and, if there are several, their index."""
+
+    def __init__(self, path: Path, metadata: Mapping[str, str], stem: str) -> None:
+        super().__init__(path, metadata)
+        self._stem = stem
+        self._shards: list[dict[str, int]] = []
+        self._pending_bytes = 0
+        path.mkdir()
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        if self._pending_bytes + nbytes > MOST_SHARD_BYTES:
+            self.end_shard()
+        super().add(tensors)
+        self._pending_bytes += nbytes
+
+    def end_shard(self) -> None:
+        if self._pending:
+            self._shards.append(self._write(self._path / f".{len(self._shards)}"))
+            self._pending_bytes = 0
+
+    def finish(self) -> None:
+        self.end_shard()
+        count = len(self._shards)
+        weight_map: dict[str, str] = {}
+        for index, sizes in enumerate(self._shards):
+            numbers = f"-{index + 1:05}-of-{count:05}" if count > 1 else ""
+            name = f"{self._stem}{numbers}.safetensors"
+            (self._path / f".{index}").rename(self._path / name)
+            weight_map |= dict.fromkeys(sizes, name)
+        if count > 1:
+            total = sum(sum(sizes.values()) for sizes in self._shards)
+            contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            write_json(self._path / (self._stem + folders.INDEX_SUFFIX), contents)
+
+
+def write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")
+
+
+def copy_companions(source: Path, target: Path) -> None:
+    """Copy the tokenizer, the licence and whatever else is neither weights nor about them."""
+    for file in folders.visible_files(source):
+        if not file.name.lower().endswith((*WEIGHT_SUFFIXES, "hf_quant_config.json")):
+            shutil.copyfile(file, target / file.name)
