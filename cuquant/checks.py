@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from cuquant.arrays import BFLOAT16, VALUE_DTYPES, DType
+from cuquant.compiling import is_compiling
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DTYPES_BY_NAME = {dtype.name: dtype for dtype in VALUE_DTYPES}
+_DTYPES_BY_NUMBER = {dtype.num: dtype for dtype in VALUE_DTYPES}
 _DTYPES_BY_TYPE = {dtype.type: dtype for dtype in VALUE_DTYPES}
 
 
@@ -50,6 +52,8 @@ def integer(function: str, name: str, value: object) -> int:
 def finite(function: str, name: str, value: Any) -> float:
     """A real number that float32 can hold."""
     if type(value) is not float:
+        if is_compiling() and isinstance(value, np.ndarray):  # how it sees a NumPy scalar
+            return float(value.item())
         if isinstance(value, bool) or not isinstance(value, numbers.Real | BFLOAT16.type):
             raise TypeError(f"{function}: {name} must be a number, not {value!r}")
         value = math.inf if isinstance(value, int) and abs(value) >= 2**128 else float(value)
@@ -61,7 +65,7 @@ def finite(function: str, name: str, value: Any) -> float:
 def value_dtype(function: str, dtype: Any) -> DType:
     """float32, float16 or bfloat16, as NumPy, torch or JAX spells it."""
     if isinstance(dtype, np.dtype):
-        found = _DTYPES_BY_TYPE.get(dtype.type)
+        found = _DTYPES_BY_NUMBER.get(dtype.num)
     elif isinstance(dtype, type):
         found = _DTYPES_BY_TYPE.get(dtype) or _DTYPES_BY_NAME.get(dtype.__name__)
     else:

@@ -8,7 +8,7 @@ from cuquant import checks
 from cuquant.arrays import FLOAT32, Array, Spec
 from cuquant.cuda import delayed as gpu
 from cuquant.formats import Scheme, find_format
-from cuquant.interop import call
+from cuquant.interop import call, kind_of
 from cuquant.op import Op, Operand
 from cuquant.quantizer import Recipe
 from cuquant.reference import delayed as host
@@ -93,7 +93,7 @@ class DelayedScaling:
     @property
     def amax_history(self) -> Array:
         """The magnitudes kept. Entry 0 collects those since the last `update`."""
-        return self._state[1] if self._state else np.zeros(self.history, FLOAT32)
+        return self._state[1][...] if self._state else np.zeros(self.history, FLOAT32)
 
     def update(self) -> None:
         """Choose the next scale and roll the history. Arrays already quantized keep their own."""
@@ -102,7 +102,9 @@ class DelayedScaling:
 
     def _operands_for(self, x: Array) -> tuple[Array, ...]:
         if not self._state:
-            self._state = tuple(call(START, self.history, (x,)))
+            kind = kind_of(x)
+            state = call(START, self.history, (kind.detach(x),))
+            self._state = tuple([kind.variable(array) for array in state])
         return (None, None, None, *self._state)
 
     def __repr__(self) -> str:

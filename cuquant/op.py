@@ -58,6 +58,21 @@ class Op:
     reference: Callable[..., tuple[np.ndarray | None, ...]]
     # (plan, options, *operand buffers, *result buffers), all dense and aligned. Adds launches.
     plan: Callable[..., None]
+    quantizes: bool = False  # its first results are the parts of a QuantizedArray
+
+    def __post_init__(self) -> None:
+        OPS[self.key] = self
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}+quantize" if self.quantizes else self.name
+
+    def mutated_slots(self, operands: Sequence[Any]) -> list[int]:
+        return [
+            slot
+            for slot, operand in enumerate(self.operands)
+            if operand.mutated and operands[slot] is not None
+        ]
 
     def result_specs(self, options: Any, specs: Sequence[Spec | None]) -> tuple[Spec | None, ...]:
         with blame(self.name):
@@ -92,6 +107,9 @@ class Op:
                 f"{name} is on {where(layout.device)} and {self.operands[0].name} is on "
                 f"{where(lead.device)}; operands must be on one device"
             )
+
+
+OPS: dict[str, Op] = {}  # by key, for calls that were written down
 
 
 def _repeats_memory(layout: Layout) -> bool:

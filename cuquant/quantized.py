@@ -1,6 +1,8 @@
 """`QuantizedArray`: codes and scales, with what is needed to read them."""
 
+import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -8,13 +10,16 @@ import numpy as np
 
 from cuquant import checks, slicing
 from cuquant.arrays import FLOAT32, Array, DType, Shape, Spec, device_name
+from cuquant.compiling import is_compiling
 from cuquant.formats import FORMATS, Block, Scheme, checked_block, find_format
-from cuquant.interop import as_array, kind_of, spec_of, to_host
+from cuquant.interop import as_array, find_kind, kind_of, spec_of, to_host
+from cuquant.interop.kind import TRACED
 from cuquant.quantizer import as_counts
 from cuquant.reference import elements
 
 PART_NAMES = ("data", "scales", "tensor_scale", "groups")
 _NAME = "QuantizedArray"
+_SCALE_TYPES = {"mx": "float8_e8m0fnu", "nvfp4": "float8_e4m3fn"}
 
 
 def is_gpt_oss_blocks(data: Shape, scales: Shape) -> bool:
@@ -71,8 +76,8 @@ class QuantizedArray:
         groups: Array | None = None,
     ) -> None:
         found = find_format(_NAME, format)
-        data = _as_part("data", data, found.element.storage)
-        scales = _as_part("scales", scales, found.scale_dtype)
+        data = _as_part("data", data, found.element.storage, found.element.dtype.name)
+        scales = _as_part("scales", scales, found.scale_dtype, _SCALE_TYPES.get(found.family))
         if tensor_scale is not None:
             tensor_scale = _as_part("tensor_scale", tensor_scale, FLOAT32)
         stored = spec_of(data).shape
@@ -108,8 +113,13 @@ class QuantizedArray:
         self.shape, self.dtype = spec
         if scheme.axis != -1:
             axis = checks.axis_index(scheme.axis, len(spec.shape))
-            scheme = scheme._replace(axis=-1 if axis >= len(spec.shape) - 1 else axis)
+            scheme = slicing.with_axis(scheme, -1 if axis >= len(spec.shape) - 1 else axis)
         self._scheme = scheme
+        if not is_compiling() and "jax" in sys.modules:
+            _join_jax()  # now, since jit takes its arguments apart before any call can
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of, (self._parts, self._scheme, Spec(self.shape, self.dtype))
 
     @property
     def _parts(self) -> tuple[Array, ...]:
@@ -186,13 +196,29 @@ class QuantizedArray:
             details += ", row_scaled"
         if self.groups is not None:
             details += f", {spec_of(self.groups).size} groups"
-        place = device_name(kind_of(self.data).device(self.data))
-        return f"{_NAME}({details}, {self.nbytes:,} bytes on {place})"
+        kind = find_kind(self.data)
+        if kind is None or (device := kind.device(self.data)) == TRACED:
+            return f"{_NAME}({details}, traced)"
+        return f"{_NAME}({details}, {self.nbytes:,} bytes on {device_name(device)})"
 
 
-def _as_part(name: str, value: Any, dtype: DType) -> Array:
+def _as_part(name: str, value: Any, dtype: DType, float_type: str | None = None) -> Array:
+    """`float_type` names the narrow float that the part's bytes stand for, if any."""
     array = as_array(_NAME, name, value, dtype)
-    return kind_of(array).as_codes(array)
+    codes = kind_of(array).as_codes(array)
+    if codes is not array:
+        given = str(array.dtype).removeprefix("torch.").removesuffix("_x2")
+        if given != float_type:
+            raise TypeError(
+                f"{_NAME}: this format's {name} cannot be {given}; "
+                f"if its bytes are right, view them as {dtype}"
+            )
+    return codes
+
+
+@cache
+def _join_jax() -> None:
+    import cuquant.interop.jax_tree  # noqa: F401
 
 
 def _is_per_row(tensor_scale: Array, data: Shape) -> bool:
@@ -208,18 +234,23 @@ def _shape_of_values(scheme: Scheme, data: Shape) -> Shape:
     return (*leading[:axis], width * 8 // FORMATS[scheme.format].element.bits, *leading[axis:])
 
 
+def _shape_and_type(spec: Spec | None) -> tuple[Shape, int] | None:
+    """torch 2.11 cannot compare dtypes while it compiles, so their numbers stand in."""
+    return spec and (spec.shape, spec.dtype.num)
+
+
 def check_parts(scheme: Scheme, shape: Shape, *parts: Spec | None) -> None:
     """Raise unless data, scales, tensor_scale and groups make an array of `shape`."""
     if any(length < 0 for length in shape):
         raise ValueError(f"shape must not be negative, and is {list(shape)}")
     if scheme.row_scaled and isinstance(scheme.block, tuple):
         raise ValueError(f"a tensor_scale for each row needs block=16, not {scheme.block}")
-    what = f"{scheme.format} of shape {list(shape)} with block={scheme.block!r}"
     for name, part, wanted in zip(PART_NAMES, parts, scheme.parts(shape, parts[3]), strict=False):
-        if part == wanted:
+        if _shape_and_type(part) == _shape_and_type(wanted):
             continue
         if wanted is None:
             raise ValueError(f"{name} does not apply to {scheme.format}")
         wrong_type = part is not None and part.dtype != wanted.dtype
         error = TypeError if wrong_type else ValueError
+        what = f"{scheme.format} of shape {list(shape)} with block={scheme.block!r}"
         raise error(f"{what} needs {name} of {wanted}, not {part}")

@@ -7,9 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cuquant import checks
-from cuquant.arrays import FLOAT32, FLOAT64, HOST, INT32, INT64, UINT32, UINT64, VALUE_DTYPES, Array
+from cuquant.arrays import (
+    FLOAT32,
+    FLOAT64,
+    HOST,
+    INT32,
+    INT64,
+    UINT32,
+    UINT64,
+    VALUE_DTYPES,
+    Array,
+    DType,
+)
+from cuquant.compiling import is_compiling
 from cuquant.formats import Block, Format, Scheme, checked_block, find_format
-from cuquant.interop import as_array, kind_of, spec_of, to_host
+from cuquant.interop import PYTHON_VALUES, as_array, kind_of, spec_of, to_host
 from cuquant.op import Operand
 
 SMALLEST_SCALE = 2.0**-126
@@ -82,6 +94,8 @@ class Quantizer:
     row_scaled: bool = False
     _recipe: Recipe = field(init=False, compare=False)
     _operands: tuple[Array, ...] = field(init=False, compare=False)
+    # The same, with Python values in place of the NumPy arrays made here, for torch.compile.
+    _literals: tuple[Any, ...] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         format = find_format("Quantizer", self.format)
@@ -100,15 +114,23 @@ class Quantizer:
         self._check_combination(format, recipe)
         scale = _scalar("scale", self.scale, _host_scale)
         seed = _scalar("seed", self.seed, _host_seed)
-        groups = as_counts("Quantizer", self.groups)
+        groups = self.groups
+        if is_compiling():
+            literals = operands = (scale, seed, groups, None, None)
+        else:
+            counts: Any = as_counts("Quantizer", groups)
+            groups = tuple(counts.tolist()) if isinstance(groups, PYTHON_VALUES) else counts
+            literals = (scale, seed, groups, None, None)
+            operands = (_as_operand(scale, FLOAT32), _as_operand(seed, UINT64), counts, None, None)
 
         settle = object.__setattr__
         settle(self, "block", scheme.block)
         settle(self, "scale_rule", rule)
         if isinstance(self.groups, list):
-            settle(self, "groups", tuple(self.groups))
+            settle(self, "groups", tuple(groups))
         settle(self, "_recipe", recipe)
-        settle(self, "_operands", (scale, seed, groups, None, None))
+        settle(self, "_operands", operands)
+        settle(self, "_literals", literals)
 
     def _check_values(self, format: Format, recipe: Recipe) -> None:
         if recipe.scale_rule not in format.scale_rules:
@@ -145,7 +167,7 @@ class Quantizer:
             _refuse(f"groups does not apply to tiles, and block is {block}")
 
     def _operands_for(self, x: Array) -> tuple[Array, ...]:
-        return self._operands
+        return self._literals if is_compiling() else self._operands
 
     def __repr__(self) -> str:
         options = [
@@ -160,30 +182,35 @@ def _refuse(reason: str) -> None:
     raise ValueError(f"Quantizer: {reason}")
 
 
-def _scalar(name: str, value: Any, check: Callable[[Any], np.ndarray]) -> Array | None:
-    """A 0-d GPU array as it is, or a host value that passed `check`."""
-    if value is None:
-        return None
-    if not isinstance(value, int | float | np.generic):
+def _scalar(name: str, value: Any, check: Callable[[Any], float]) -> Array | float | None:
+    """A number from the host that passed `check`, or a 0-d array that cannot be read here."""
+    if value is None or (is_compiling() and isinstance(value, np.ndarray)):
+        return value
+    if not isinstance(value, (int, float, np.generic)):
         array = as_array("Quantizer", name, value)
         if spec_of(array).shape:
             _refuse(f"{name} must be a number or a 0-d array, not {spec_of(array)}")
-        if kind_of(array).device(array) != HOST:
+        kind = kind_of(array)
+        if kind.device(array) != HOST or kind.needs_gradient(array):
             return array
         value = to_host(array)[()]
     return check(value)
 
 
-def _host_scale(scale: Any) -> np.ndarray:
+def _as_operand(value: Any, dtype: DType) -> Array | None:
+    return np.array(value, dtype) if isinstance(value, int | float) else value
+
+
+def _host_scale(scale: Any) -> float:
     if checks.finite("Quantizer", "scale", scale) < SMALLEST_SCALE:
         _refuse(f"scale must be at least 2^-126, not {scale!r}")
-    return np.array(scale, FLOAT32)
+    return float(scale)
 
 
-def _host_seed(seed: Any) -> np.ndarray:
+def _host_seed(seed: Any) -> int:
     if not 0 <= checks.integer("Quantizer", "seed", seed) < 2**64:
         _refuse(f"seed must be from 0 to 2^64 - 1, not {seed!r}")
-    return np.array(seed, UINT64)
+    return int(seed)
 
 
 def as_counts(function: str, groups: Any) -> Array | None:

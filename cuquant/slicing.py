@@ -31,7 +31,12 @@ def take(
     if groups is not None and not len(groups):
         raise ValueError(f"row {row} is padding, which belongs to no group")
     taken = [part if part is None or not part.ndim else part[0, ...] for part in scaled]
-    return (*taken, None), scheme._replace(axis=max(scheme.axis - 1, -1)), shape[1:]
+    return (*taken, None), with_axis(scheme, max(scheme.axis - 1, -1)), shape[1:]
+
+
+def with_axis(scheme: Scheme, axis: int) -> Scheme:
+    # torch 2.11 cannot return what `_replace` made from a compiled function.
+    return Scheme(scheme.format, scheme.block, axis, scheme.row_scaled)
 
 
 def _blocks_run_along_first_axis(scheme: Scheme, shape: Shape) -> bool:

@@ -1,5 +1,6 @@
 """Finds the kind of an array, and sends a call to it. A framework's module loads on first use."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,16 +8,22 @@ import numpy as np
 
 from cuquant.arrays import FLOAT32, Array, DType, Spec
 from cuquant.checks import blame
+from cuquant.compiling import is_compiling, untraced
 from cuquant.interop.kind import Kind
 from cuquant.op import Op
 
 KINDS: dict[type, Kind] = {}
+PYTHON_VALUES = (list, tuple, range, int, float)
 
 
 def call(
     op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...] = ()
 ) -> Sequence[Array]:
     """Run `op` where its first operand is. `outs` stand for its first results."""
+    if is_compiling():
+        if not _derives(type(operands[0]), "torch", "Tensor"):
+            return untraced(call)(op, options, operands, outs)
+        return kind_of(operands[0]).call(op, options, operands, outs)
     kind = KINDS.get(type(operands[0]))
     if kind is None:
         lead = as_array(op.name, op.operands[0].name, operands[0], op.operands[0].dtypes[0])
@@ -30,28 +37,43 @@ def call_one(op: Op, options: Any, operands: tuple[Array, ...], out: Array | Non
 
 
 def find_kind(array: object) -> Kind | None:
-    kind = KINDS.get(type(array)) or _load_kind(type(array))
-    if kind is not None:
+    if is_compiling():
+        # A trace that read KINDS would be thrown away whenever another kind was first used.
+        return _load_kind(type(array))
+    kind = KINDS.get(type(array))
+    if kind is None and (kind := _load_kind(type(array))):
         KINDS[type(array)] = kind
     return kind
 
 
 def _load_kind(array_type: type) -> Kind | None:
-    names = {(base.__module__.partition(".")[0], base.__name__) for base in array_type.__mro__}
-    if ("numpy", "ndarray") in names:
+    if _derives(array_type, "torch", "Tensor"):
+        from cuquant.interop.torch_kind import TORCH
+
+        return TORCH
+    if issubclass(array_type, np.ndarray):
         from cuquant.interop.numpy_arrays import NUMPY
 
         return NUMPY
-    if ("cupy", "ndarray") in names:
+    if _derives(array_type, "cupy", "ndarray"):
         from cuquant.interop.cupy_arrays import CUPY
 
         return CUPY
+    if _derives(array_type, "jax", "Array") or _derives(array_type, "jax.core", "Tracer"):
+        from cuquant.interop.jax_kind import JAX
+
+        return JAX
     return None
+
+
+def _derives(array_type: type, module: str, name: str) -> bool:
+    loaded = sys.modules.get(module)
+    return loaded is not None and issubclass(array_type, getattr(loaded, name))
 
 
 def kind_of(array: Array) -> Kind:
     """The kind of something that `as_array` returned."""
-    kind = KINDS.get(type(array)) or find_kind(array)
+    kind = find_kind(array)
     assert kind is not None
     return kind
 
@@ -66,9 +88,9 @@ def to_host(array: Array) -> np.ndarray:
 
 def as_array(function: str, name: str, value: Any, dtype: DType = FLOAT32) -> Array:
     """`value` as an array of a known kind, with no copy. Lists and numbers become `dtype`."""
-    if type(value) in KINDS or find_kind(value):
+    if find_kind(value) is not None:
         return value
-    if isinstance(value, list | tuple | range | int | float):
+    if isinstance(value, PYTHON_VALUES):
         with blame(f"{function}: {name}"):
             return _from_python(value, dtype)
     if isinstance(value, np.generic):

@@ -8,6 +8,7 @@ import numpy as np
 from cuquant.arrays import VECTOR_BYTES, Array, Spec
 from cuquant.cuda.program import Gpu, Program
 from cuquant.cuda.runtime import cupy, open_gpu
+from cuquant.interop.dlpack import from_dlpack
 from cuquant.interop.gpu_kind import GpuKind
 
 _current_stream = cupy.cuda.get_current_stream
@@ -23,7 +24,7 @@ class CupyKind(GpuKind):
         return address, (array.shape, array.dtype, array.strides, misalignment, memory.device_id)
 
     def adopt(self, array: Array) -> Array:
-        return array if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
+        return array if isinstance(array, cupy.ndarray) else from_dlpack(array)
 
     def gpu(self, device: int) -> Gpu:
         return open_gpu(device)

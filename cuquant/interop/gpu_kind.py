@@ -21,7 +21,10 @@ class GpuKind(Kind):
 
     @abstractmethod
     def describe(self, array: Array) -> tuple[int, Hashable]:
-        """The address, and whatever determines the layout, in the form that is cheapest to get."""
+        """The address, and whatever determines the layout, in the form that is cheapest to get.
+
+        The second is None for an array on the host.
+        """
 
     def layout(self, description: Any) -> Layout:
         return Layout(*description)
@@ -52,7 +55,7 @@ class GpuKind(Kind):
             description = None
             if isinstance(array, self.array_type):
                 address, description = self.describe(array)
-            elif array is not None:
+            if description is None and array is not None:
                 array = as_argument(op, len(addresses), array)
                 if isinstance(array, np.ndarray):
                     address, description = array, layout_of(array)

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import Array, Spec
+from cuquant.arrays import Array, DType, Spec
 from cuquant.op import Op
+
+TRACED = -2  # the device number of an array that stands for values to come
 
 
 class Kind(ABC):
@@ -19,7 +21,7 @@ class Kind(ABC):
 
     @abstractmethod
     def device(self, array: Array) -> int:
-        """The GPU's number, or HOST."""
+        """The GPU's number, HOST or TRACED."""
 
     @abstractmethod
     def to_host(self, array: Array) -> np.ndarray:
@@ -29,5 +31,31 @@ class Kind(ABC):
         return Spec(array.shape, array.dtype)
 
     def as_codes(self, array: Array) -> Array:
-        """View this kind's own 8-bit float types, if it has any, as uint8."""
+        """View this kind's own 8-bit and 4-bit float types, if it has any, as uint8."""
         return array
+
+    def lend(self, array: Array, name: str, written: bool) -> Array:
+        """Ready `array` for a call that another kind runs, or raise if it cannot take part."""
+        return array
+
+    def needs_gradient(self, array: Array) -> bool:
+        return False
+
+    def detach(self, array: Array) -> Array:
+        """The same values, needing no gradient."""
+        return array
+
+    def variable(self, array: Array) -> Array:
+        """A new `array` as something that ops may mutate, and that ``[...]`` reads."""
+        return array
+
+
+class Framework(Kind):
+    """A kind with gradients. Backward rules need these two of it, beside ops."""
+
+    @abstractmethod
+    def astype(self, array: Array, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def sum(self, array: Array, axis: int) -> Array:
+        """In float32."""

@@ -7,9 +7,12 @@ import numpy as np
 
 from cuquant.arrays import HOST, UINT8, Array, Layout, Spec
 from cuquant.checks import blame
+from cuquant.compiling import untraced
 from cuquant.interop import as_array, kind_of
 from cuquant.interop.kind import Kind
-from cuquant.op import Op, OverlapCheck
+from cuquant.op import Op, Operand, OverlapCheck
+
+_OUT = Operand("out", mutated=True)
 
 
 def layout_of(array: Array) -> Layout:
@@ -23,20 +26,21 @@ def layout_of(array: Array) -> Layout:
 
 def as_argument(op: Op, slot: int, value: Any) -> Array:
     """The operand or out in `slot` as an array: a NumPy one if it is on the host."""
-    if slot < len(op.operands):
-        array = as_array(op.name, op.operands[slot].name, value, op.operands[slot].dtypes[0])
-    elif hasattr(value, "__dlpack__"):
-        array = as_array(op.name, "out", value)
-    else:
+    operand = op.operands[slot] if slot < len(op.operands) else _OUT
+    if operand is _OUT and not hasattr(value, "__dlpack__"):
         raise TypeError(f"{op.name}: out must be an array, not {type(value).__name__}")
-    kind = kind_of(array)
-    if kind.device(array) != HOST:
-        return array
-    array = kind.to_host(array)
-    if slot < len(op.operands) and (check := op.operands[slot].check_values):
+    array = value
+    if type(array) is not np.ndarray:
+        array = as_array(op.name, operand.name, value, operand.dtypes[0])
+        kind = kind_of(array)
+        array = kind.lend(array, f"{op.name}: {operand.name}", operand.mutated)
+        if kind.device(array) != HOST:
+            return array
+        array = kind.to_host(array)
+    if operand.check_values:
         with blame(op.name):
-            op.operands[slot].check(Spec(array.shape, array.dtype))
-            check(array)
+            operand.check(Spec(array.shape, array.dtype))
+            operand.check_values(array)
     return array
 
 
@@ -56,7 +60,7 @@ class NumpyKind(Kind):
             raise ValueError(f"{op.name}: out is read-only")
 
         with np.errstate(all="ignore"):
-            results = op.reference(options, *arrays[:count])
+            results = untraced(op.reference)(options, *arrays[:count])
         for out, result in zip(arrays[count:], results, strict=False):
             if out is not None:
                 out[...] = result

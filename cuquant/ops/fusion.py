@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from cuquant.arrays import Array, Shape, Spec
 from cuquant.checks import blame
+from cuquant.compiling import is_compiling
 from cuquant.cuda.params import Buffer
 from cuquant.cuda.plan import Plan
 from cuquant.cuda.sinks import Quantization
@@ -41,7 +42,8 @@ def as_quantizer(
     if not options and type(format) is str and format in _DEFAULTS:
         return _DEFAULTS[format]
     options = options or {}
-    if type(format) is str and all(type(value) in _PLAIN_TYPES for value in options.values()):
+    is_plain = type(format) is str and all(type(x) in _PLAIN_TYPES for x in options.values())
+    if is_plain and not is_compiling():
         return _cached_quantizer(function, format, **options)
     return _new_quantizer(function, format, **options)
 
@@ -65,9 +67,8 @@ class Quantizing:
         self._reshape = reshape
         self._count = len(op.operands)
         operands = tuple(operand._replace(reusable=False) for operand in op.operands)
-        self.op = Op(
-            op.name, operands + QUANTIZER_OPERANDS, self._results, self._reference, self._plan
-        )
+        operands += QUANTIZER_OPERANDS
+        self.op = Op(op.name, operands, self._results, self._reference, self._plan, quantizes=True)
 
     def __call__(
         self,

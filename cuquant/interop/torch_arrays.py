@@ -1,0 +1,134 @@
+"""torch tensors as memory, on torch's current stream and allocator. No gradient is kept here."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from cuquant.arrays import HOST, UINT8, VECTOR_BYTES, Array, DType, Layout, Spec
+from cuquant.compiling import is_compiling
+from cuquant.cuda.program import Gpu, Program
+from cuquant.interop.gpu_kind import GpuKind
+from cuquant.interop.kind import TRACED, Framework
+from cuquant.interop.numpy_arrays import NUMPY
+from cuquant.op import Op
+
+# Tensors whose memory holds their values. Subclasses may be fakes, or wrappers of others.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+TORCH_DTYPES = {np.dtype(getattr(ml_dtypes, name, name)): getattr(torch, name) for name in _NAMES}
+_NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+_NUMPY_DTYPES[torch.float4_e2m1fn_x2] = UINT8  # two codes to a byte, in our order
+_INTEGERS = {1: torch.int8, 2: torch.int16}  # by size, to carry the types that NumPy lacks
+
+
+def numpy_dtype(dtype: Any) -> DType:
+    if dtype not in _NUMPY_DTYPES:
+        raise TypeError(f"cuquant takes no tensors of {dtype}")
+    return _NUMPY_DTYPES[dtype]
+
+
+class TorchArrays(GpuKind, Framework):
+    array_type = torch.Tensor
+
+    def call(
+        self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
+    ) -> Sequence[Array]:
+        if not operands[0].is_cuda:
+            results = NUMPY.call(op, options, operands, outs)[len(outs) :]
+            return [*outs, *[None if array is None else self.copy_of(array) for array in results]]
+        for out in outs:
+            if isinstance(out, torch.Tensor):
+                self.lend(out, "out", written=True)
+        return GpuKind.call(self, op, options, operands, outs)
+
+    def describe(self, array: Array) -> tuple[int, Hashable]:
+        if not array.is_cuda:
+            return 0, None
+        address = array.data_ptr()
+        misalignment = address % VECTOR_BYTES
+        return address, (array.shape, array.dtype, array.stride(), misalignment, array.get_device())
+
+    def layout(self, description: Any) -> Layout:
+        shape, torch_dtype, steps, misalignment, device = description
+        dtype = numpy_dtype(torch_dtype)
+        strides = tuple(step * dtype.itemsize for step in steps)
+        return Layout(tuple(shape), dtype, strides, misalignment, device)
+
+    def adopt(self, array: Array) -> Array:
+        if min(getattr(array, "strides", ()), default=0) < 0:
+            raise ValueError("a reversed view cannot join a call on torch tensors: copy it first")
+        return torch.from_dlpack(array)
+
+    def gpu(self, device: int) -> Gpu:
+        from cuquant.cuda.runtime import open_gpu
+
+        return open_gpu(device)
+
+    def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
+        tensor = like.new_empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
+        return tensor, tensor.data_ptr()
+
+    def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
+        # torch.cuda.current_stream() builds an object, which takes longer than a launch.
+        stream = torch._C._cuda_getCurrentRawStream(like.get_device())
+        if program.scratch_bytes:
+            scratch = like.new_empty(program.scratch_bytes, dtype=torch.uint8)
+            program.run(addresses, scratch.data_ptr(), stream)
+        else:
+            program.run(addresses, 0, stream)
+
+    def device(self, array: Array) -> int:
+        if is_compiling() or array.is_meta or isinstance(array, torch._subclasses.FakeTensor):
+            return TRACED
+        if not (array.is_cuda or array.is_cpu):
+            raise ValueError(f"cuquant runs on the CPU and on CUDA GPUs, not on {array.device}")
+        return array.get_device() if array.is_cuda else HOST
+
+    def to_host(self, array: Array) -> np.ndarray:
+        carrier = _INTEGERS.get(array.itemsize, array.dtype)
+        return array.detach().view(carrier).numpy(force=True).view(numpy_dtype(array.dtype))
+
+    def copy_of(self, array: np.ndarray) -> Array:
+        """A tensor that owns its memory, as autograd and torch's operators expect."""
+        tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device="cpu")
+        self.to_host(tensor)[...] = array
+        return tensor
+
+    def spec(self, array: Array) -> Spec:
+        return Spec(tuple(array.shape), numpy_dtype(array.dtype))
+
+    def as_codes(self, array: Array) -> Array:
+        is_narrow = array.dtype.is_floating_point and array.dtype.itemsize == 1
+        return array.view(torch.uint8) if is_narrow else array
+
+    def lend(self, array: Array, name: str, written: bool) -> Array:
+        if self.needs_gradient(array):
+            raise ValueError(
+                f"{name} needs a gradient, and gets one only if the first operand is a tensor too"
+            )
+        if written:
+            torch.autograd.graph.increment_version(array)  # in case a backward pass has saved it
+        return array.detach() if array.requires_grad else array
+
+    def needs_gradient(self, array: Array) -> bool:
+        return array.requires_grad and torch.is_grad_enabled()
+
+    def detach(self, array: Array) -> Array:
+        return array.detach()
+
+    def astype(self, array: Array, dtype: DType) -> Array:
+        return array.to(TORCH_DTYPES[dtype])
+
+    def sum(self, array: Array, axis: int) -> Array:
+        return array.sum(axis, dtype=torch.float32)
+
+
+TENSORS = TorchArrays()

@@ -1,0 +1,1 @@
+"""Tests on the arrays of torch, JAX and other DLPack producers."""
