@@ -9,7 +9,7 @@ import numpy as np
 
 import cuquant as cq
 from bench.cases.quantize import stored_bytes
-from bench.harness import Case, Peer, assert_close, normal, values_of
+from bench.harness import Case, Peer, assert_close, compiled, eager, normal, values_of
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 
 SHAPE = (8192, 28672)  # of x
@@ -21,57 +21,49 @@ MX_BLOCK = 32
 E4M3_LARGEST = 448.0
 
 
-def _compiled(formula: Callable[..., Any], *options: Any) -> Peer:
-    """`formula` takes the torch module, then the operands. `options` are the rest of a Peer."""
-
-    def prepare(*operands: Any) -> Callable[[], Any]:
-        import torch
-
-        return partial(torch.compile(formula, dynamic=False), torch, *operands)
-
-    return Peer(prepare, *options)
-
-
-def _eager(formula: Callable[..., Any]) -> Peer:
-    def prepare(*operands: Any) -> Callable[[], Any]:
-        import torch
-
-        return partial(formula, torch, *operands)
-
-    return Peer(prepare)
-
-
 def _torch_peers(formula: Callable[..., Any]) -> dict[str, Peer]:
-    return {"torch": _eager(formula), "torch.compile": _compiled(formula)}
+    return {"torch": eager(formula), "torch.compile": compiled(formula)}
 
 
-def _gelu(torch: Any, x: Any) -> Any:
+def _gelu(x: Any) -> Any:
+    import torch
+
     return torch.nn.functional.gelu(x, approximate="tanh")
 
 
-def _gelu_backward(torch: Any, grad: Any, x: Any) -> Any:
+def _gelu_backward(grad: Any, x: Any) -> Any:
+    import torch
+
     return torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
 
 
-def _swiglu(torch: Any, x: Any) -> Any:
+def _swiglu(x: Any) -> Any:
+    import torch
+
     a, b = x.chunk(2, -1)
     return torch.nn.functional.silu(a) * b
 
 
-def _swiglu_backward(torch: Any, grad: Any, x: Any) -> Any:
+def _swiglu_backward(grad: Any, x: Any) -> Any:
+    import torch
+
     a, b = x.chunk(2, -1)
     sides = torch.ops.aten.silu_backward(grad * b, a), grad * torch.nn.functional.silu(a)
     return torch.cat(sides, -1)
 
 
-def _swiglu_to_fp8_rows(torch: Any, x: Any) -> Any:
-    y = _swiglu(torch, x).float()
+def _swiglu_to_fp8_rows(x: Any) -> Any:
+    import torch
+
+    y = _swiglu(x).float()
     scales = y.abs().amax(-1, keepdim=True) / E4M3_LARGEST
     return (y / scales).to(torch.float8_e4m3fn), scales
 
 
-def _swiglu_to_mxfp8(torch: Any, x: Any) -> Any:
-    y = _swiglu(torch, x).float().unflatten(-1, (-1, MX_BLOCK))
+def _swiglu_to_mxfp8(x: Any) -> Any:
+    import torch
+
+    y = _swiglu(x).float().unflatten(-1, (-1, MX_BLOCK))
     least = y.abs().amax(-1, keepdim=True) / E4M3_LARGEST
     exponents = (least.view(torch.int32) + 0x7FFFFF) >> 23
     multipliers = ((254 - exponents) << 23).view(torch.float32)
@@ -152,10 +144,14 @@ def _compared() -> Iterator[Case]:
 
     # These skip the rounding to bfloat16 before the quantizer, which moves a few codes.
     tolerance = 0.04
-    peer = _compiled(_swiglu_to_mxfp8, lambda q: q[0].float() * (q[1] - 127.0).exp2(), tolerance)
+    peer = compiled(
+        _swiglu_to_mxfp8, values=lambda q: q[0].float() * (q[1] - 127.0).exp2(), tolerance=tolerance
+    )
     yield activation("swiglu", "mxfp8", target=201, peers={"torch.compile": peer})
     peers = {
-        "torch.compile": _compiled(_swiglu_to_fp8_rows, lambda q: q[0].float() * q[1], tolerance)
+        "torch.compile": compiled(
+            _swiglu_to_fp8_rows, values=lambda q: q[0].float() * q[1], tolerance=tolerance
+        )
     }
     yield activation("swiglu", "fp8_e4m3", {"block": "row"}, target=210, peers=peers)
     yield activation("swiglu", "mxfp4", target=192)
