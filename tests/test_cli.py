@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import cuquant as cq
 from cuquant.arrays import BFLOAT16
 from cuquant.cli import demo, main
+from tests.checkpoint_files import gpt_oss_experts, write
 
 
 def fields(output):
@@ -51,6 +52,13 @@ def test_demo_takes_the_largest_matrix_that_fits(tmp_path, capsys):
     save_file(tensors, tmp_path / "w.safetensors")
     assert main(["demo", "--weights", str(tmp_path / "w.safetensors")]) == 0
     assert fields(capsys.readouterr().out)["Layer"].startswith("large, 40 x 64")
+
+
+def test_demo_takes_a_packed_expert_and_says_so(tmp_path, capsys):
+    source = write(tmp_path / "w.safetensors", gpt_oss_experts()[0])
+    assert main(["demo", "--weights", str(source)]) == 0
+    layer = fields(capsys.readouterr().out)["Layer"]
+    assert re.search(r"gate_up_proj\[0\] \(quantized already.*128 x 64", layer)
 
 
 def test_demo_refuses_a_file_with_no_matrix(tmp_path, capsys):

@@ -227,6 +227,14 @@ def test_patterns(model, flags, packed):
     assert {name for name in loaded if isinstance(loaded[name], cq.QuantizedArray)} == packed
 
 
+def test_an_empty_folder_is_filled_where_it_stands(model, monkeypatch):
+    model.with_name("empty").mkdir()
+    monkeypatch.chdir(model.with_name("empty"))
+    assert run("convert", model, ".", "--format=nf4") == 0
+    assert set(cq.load(".")) == set(TENSORS)
+    assert not list(Path().glob(".*"))
+
+
 def test_large_shards_are_split(model, monkeypatch):
     monkeypatch.setattr(writing, "MOST_SHARD_BYTES", 1)
     target = convert(model, "out", "mxfp4")
@@ -357,10 +365,10 @@ def test_compare_takes_exact_and_zero_weights_and_plots(tmp_path, capsys):
 
 
 def test_compare_prints_a_table(model, capsys):
-    assert run("compare", model, "--format=nf4", "--worst=1") == 0
+    assert run("compare", model, "--format=nf4", "--worst=2") == 0
     pairs = {name: rounded(TENSORS[name], "nf4") for name in (UP, QUERY)}
-    worst, name = min((decibels([pair]), name) for name, pair in pairs.items())
-    *_, row, _, legend = capsys.readouterr().out.splitlines()
-    overall = decibels(pairs.values())
-    assert row.split() == ["nf4", "64", "absmax", "4.58", f"{overall:.2f}", f"{worst:.2f}", "[1]"]
-    assert legend == f"[1] {name}"
+    ranked = sorted((decibels([pair]), name) for name, pair in pairs.items())
+    worst, second = ([f"{ratio:.2f}", name] for ratio, name in ranked)
+    overall = ["nf4", "64", "absmax", "4.58", f"{decibels(pairs.values()):.2f}"]
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert rows[-2:] == [overall + worst, second]

@@ -48,11 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also measure each after a Hadamard transform of this block (default: %(const)s)",
     )
     parser.add_argument(
-        "--worst",
-        type=int,
-        default=3,
-        metavar="N",
-        help="list this many worst tensors (default: 3)",
+        "--worst", type=int, metavar="N", help="list N worst tensors (default: 1, or 5 with --json)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw a chart")
@@ -61,8 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.worst < 1:
-        raise ValueError(f"--worst must be at least 1, not {args.worst}")
+    worst = (5 if args.json else 1) if args.worst is None else args.worst
+    if worst < 1:
+        raise ValueError(f"--worst must be at least 1, not {worst}")
     if args.plot:
         from cuquant.cli import plot
 
@@ -75,9 +72,7 @@ def run(args: argparse.Namespace) -> None:
     if args.hadamard:
         trials += [(q, args.hadamard) for q, _ in trials]
     tallies = _measure(source, chosen, trials, xp)
-    results = [
-        _result(*trial, each, args.worst) for trial, each in zip(trials, tallies, strict=True)
-    ]
+    results = [_result(*trial, each, worst) for trial, each in zip(trials, tallies, strict=True)]
     values = sum(tally.values for tally in tallies[0].values())
 
     if args.json:
@@ -149,21 +144,17 @@ def _as_json(result: Result) -> dict[str, Any]:
 
 
 def _print_tables(results: list[Result]) -> None:
-    """A table for each rotation. The worst tensors are numbered, since most rows share them."""
-    numbers: dict[str, int] = {}
     for hadamard in dict.fromkeys(result.hadamard for result in results):
         print(f"\nAfter a Hadamard transform of block {hadamard}:" if hadamard else "")
-        print(f"{'format':<12}{'block':<9}{'rule':<8}{'bits':>5}{'SNR dB':>8}   worst tensors, dB")
+        print(f"{'format':<12}{'block':<9}{'rule':<8}{'bits':>5}{'SNR dB':>8}{'worst':>8}  in")
         for row in results:
             if row.hadamard == hadamard:
-                worst = [
-                    f"{decibels:5.2f} [{numbers.setdefault(name, len(numbers) + 1)}]".ljust(12)
-                    for name, decibels in row.worst
-                ]
-                print(
-                    f"{row.format:<12}{row.block:<9}{row.scale_rule:<8}"
-                    f"{row.bits_per_weight:5.2f}{row.snr_db:8.2f}   {''.join(worst).rstrip()}"
-                )
-    print()
-    for name, number in numbers.items():
-        print(f"[{number}] {text.printable(name)}")
+                _print_row(row)
+
+
+def _print_row(row: Result) -> None:
+    lead = f"{row.format:<12}{row.block:<9}{row.scale_rule:<8}"
+    lead += f"{row.bits_per_weight:5.2f}{row.snr_db:8.2f}"
+    for name, decibels in row.worst:
+        print(f"{lead}{decibels:8.2f}  {text.printable(name)}")
+        lead = " " * len(lead)

@@ -9,7 +9,7 @@ from typing import Any
 import cuquant as cq
 from cuquant.checkpoints import folders
 from cuquant.checkpoints.checkpoint import Checkpoint
-from cuquant.checkpoints.staging import staged
+from cuquant.checkpoints.staging import staged, staged_contents
 from cuquant.checkpoints.stored import Entry, Tensor
 from cuquant.cli import devices, gpt_oss, selection, text, writing
 from cuquant.cli.weights import Tally, Weight
@@ -57,10 +57,12 @@ def run(args: argparse.Namespace) -> None:
 
     conversion = Conversion(source, {entry.name for entry in chosen}, quantizer, xp)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with staged(target) as draft:
+    with (staged_contents if target.is_dir() else staged)(target) as draft:
         conversion.write(draft)
     text.field("Ran on", place)
-    _print_summary(conversion.tallies, source, target, args.format)
+    _print_summary(conversion.tallies, source, args.target.expanduser(), args.format)
+    if conversion.own_formats and source._config:
+        text.field("Note", "cuquant.load reads this; convert it to bfloat16 for transformers")
 
 
 def _is_file(target: Path) -> bool:
@@ -85,7 +87,7 @@ class Conversion:
         self._source, self._chosen, self._quantizer, self._xp = source, chosen, quantizer, xp
         self._experts = gpt_oss.transformers_experts(source)
         self._in_gpt_oss_layout: set[str] = set()
-        self._formats: set[str] = set()  # of what was written in cuquant's own layout
+        self.own_formats: set[str] = set()  # of what was written in cuquant's own layout
         self.tallies: dict[str, Tally] = {}
 
     def write(self, path: Path) -> None:
@@ -138,14 +140,14 @@ class Conversion:
             self._in_gpt_oss_layout.add(entry.name)
             return parts
         if isinstance(tensor, cq.QuantizedArray):
-            self._formats.add(tensor.format)
+            self.own_formats.add(tensor.format)
         return {entry.name: tensor}
 
     def _config(self) -> dict[str, Any]:
         """The source's, with a quantization_config that is true of what was written."""
         config = _without_quantization(self._source._config)
-        if self._formats:
-            formats = sorted(self._formats)
+        if self.own_formats:
+            formats = sorted(self.own_formats)
             config["quantization_config"] = {"quant_method": "cuquant", "formats": formats}
         elif self._in_gpt_oss_layout:
             unpacked = self._experts - self._in_gpt_oss_layout
@@ -155,7 +157,7 @@ class Conversion:
 
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _without_quantization(value) if key == "text_config" and value else value
+        key: _without_quantization(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if key not in ("quantization_config", "compression_config")
     }
@@ -174,7 +176,7 @@ def _print_summary(
     text.field("Converted", f"{converted} to {format}, {total.bits:.2f} bits a weight")
     text.field("Left alone", text.count(kept, "tensor"))
 
-    shards = [target] if _is_file(target) else target.glob("*.safetensors")
+    shards = [target] if target.is_file() else target.glob("*.safetensors")
     before, after = (sum(file.stat().st_size for file in each) for each in (source._shards, shards))
     text.field("Size", f"{text.size(after)} in {target}, from {text.size(before)}")
     if not total.noise:

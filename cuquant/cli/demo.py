@@ -69,6 +69,8 @@ def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
         if weight.ndim == 3:
             name = f"{name}[0]"
             weight = weight[0].T if gpt_oss.is_transposed(entry, experts) else weight[0]
+        if entry.layout:
+            name += " (quantized already, and unpacked first)"
         if weight.shape[1] % BLOCK == 0:
             if not np.isfinite(weight).all():
                 raise ValueError(f"{name} holds NaN or infinity")
