@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from cuquant.cuda.sources import digest
 from tests import simulator
 from tests.backends import BACKENDS, has_gpu
 
@@ -16,6 +19,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
 NO_GPU = "no GPU"
+PASSED_DIGEST = Path(__file__).with_name("kernels.digest")
 
 
 def pytest_addoption(parser):
@@ -36,6 +40,12 @@ def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     if count := sum(NO_GPU in str(report.longrepr) for report in skipped):
         terminalreporter.write_line(f"No GPU: skipped {count} GPU tests (--require-gpu fails)")
+    if PASSED_DIGEST.read_text().strip() != digest():
+        terminalreporter.write_line(
+            "kernels_cu/ has changed since it last passed on a GPU. Once it passes there, "
+            f"write {digest()} to tests/{PASSED_DIGEST.name}",
+            yellow=True,
+        )
 
 
 def _backend_fixture(*names):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.cuda import drivers, routing
-from cuquant.formats import FORMATS, MX_RULES
+from cuquant.formats import E2M1, FORMATS, MX_RULES, Format
 from tests.helpers import (
     DTYPES,
     HALF_DTYPES,
@@ -129,6 +129,11 @@ def test_rows_on_both_sides_of_each_threshold(kernels, width):
 @pytest.mark.parametrize("name", ["int8", "nvfp4"])
 def test_tensors_on_both_sides_of_one_block(kernels, name, size):
     check(kernels, varied((size // 16, 16)), cq.Quantizer(name))
+
+
+def test_a_format_of_known_parts_is_one_row(kernels, monkeypatch):
+    monkeypatch.setitem(FORMATS, "fp4", Format("fp4", E2M1, "fp8", (32,), ("absmax",)))
+    check(kernels, varied((9, 72)), cq.Quantizer("fp4"))
 
 
 GROUPED = [
