@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from cuquant.cuda.sources import digest
 from tests import simulator
 from tests.backends import BACKENDS, has_gpu
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX would take most of the GPU
 settings.register_profile(
     "seeded",
     derandomize=True,

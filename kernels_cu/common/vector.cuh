@@ -1,8 +1,8 @@
 // Eight consecutive values: what one thread loads, converts and stores at a time.
 #pragma once
 
+#include <common/access.cuh>
 #include <common/ptx/convert.cuh>
-#include <common/types.cuh>
 
 constexpr int kVector = 8;
 
@@ -71,59 +71,21 @@ struct Fragment {
   bool aligned;
 };
 
-// The first `count` items at `address`, then zeros.
-template <int kWords, class Item>
-DEVICE Words<kWords> load_items(const Item* address, int count, bool aligned) {
-  constexpr int kPerWord = sizeof(u32) / sizeof(Item);
-  constexpr int kItems = kWords * kPerWord;
-  Words<kWords> loaded{};
-  if (aligned ? count > 0 : count == kItems && u64(address) % alignof(Words<kWords>) == 0) {
-    loaded = *reinterpret_cast<const Words<kWords>*>(address);
-  } else if (!aligned) {
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      if (i < count) loaded.word[i / kPerWord] |= u32(address[i]) << (i % kPerWord * 32 / kPerWord);
-    }
-  }
-  return loaded;
-}
-
-template <int kWords, class Item>
-DEVICE void store_items(Item* address, Words<kWords> words, int count, bool aligned) {
-  constexpr int kPerWord = sizeof(u32) / sizeof(Item);
-  constexpr int kItems = kWords * kPerWord;
-  if (aligned ? count > 0 : count == kItems && u64(address) % alignof(Words<kWords>) == 0) {
-    *reinterpret_cast<Words<kWords>*>(address) = words;
-  } else if (!aligned) {
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      if (i < count) address[i] = Item(words.word[i / kPerWord] >> (i % kPerWord * 32 / kPerWord));
-    }
-  }
-}
-
 // Eight values of float, f16 or bf16, as they lie in memory.
 template <class T>
 struct Vector {
   static constexpr bool kWide = kSame<T, float>;
   static constexpr int kWords = kVector * sizeof(T) / sizeof(u32);
+  using Item = typename Choose<kWide, u32, u16>::Type;
 
   Words<kWords> bits;
 
   DEVICE static Vector load(const T* address, int count, bool aligned) {
-    if constexpr (kWide) {
-      return {load_items<kWords>(reinterpret_cast<const u32*>(address), count, aligned)};
-    } else {
-      return {load_items<kWords>(reinterpret_cast<const u16*>(address), count, aligned)};
-    }
+    return {load_items<kWords>(reinterpret_cast<const Item*>(address), count, aligned)};
   }
 
   DEVICE void store(T* address, int count, bool aligned) const {
-    if constexpr (kWide) {
-      store_items(reinterpret_cast<u32*>(address), bits, count, aligned);
-    } else {
-      store_items(reinterpret_cast<u16*>(address), bits, count, aligned);
-    }
+    store_items(reinterpret_cast<Item*>(address), bits, count, aligned);
   }
 
   DEVICE static Vector load(const T* array, Fragment at) {
@@ -132,27 +94,9 @@ struct Vector {
 
   DEVICE void store(T* array, Fragment at) const { store(array + at.index, at.count, at.aligned); }
 
-  // The same, by whole warps. A float vector takes two stores, and each alone would fill half of
-  // every 32-byte sector. So neighbouring lanes trade halves, and write one vector at a time.
+  // The same, by whole warps, and faster for floats and for ragged shapes.
   DEVICE void store_as_warp(T* array, Fragment at) const {
-    if (!kWide || !at.aligned) return store(array, at);
-    constexpr int kHalf = kVector / 2;
-    const bool odd = lane_index() % 2;
-    const i64 ours = at.count > 0 ? at.index : -1;
-    const i64 theirs = __shfl_xor_sync(kAllLanes, ours, 1);
-    Words<kHalf> of_even, of_odd;
-#pragma unroll
-    for (int i = 0; i < kHalf; ++i) {
-      const u32 low = bits.word[i], high = bits.word[kWords - kHalf + i];
-      const u32 traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
-      of_even.word[i] = odd ? traded : low;
-      of_odd.word[i] = odd ? high : traded;
-    }
-    const auto store_half = [&](i64 index, Words<kHalf> half) {
-      if (index >= 0) reinterpret_cast<Words<kHalf>*>(array + index)[odd] = half;
-    };
-    store_half(odd ? theirs : ours, of_even);
-    store_half(odd ? ours : theirs, of_odd);
+    store_items_as_warp(reinterpret_cast<Item*>(array) + at.index, bits, at.count, at.aligned);
   }
 
   DEVICE static Vector rounded(const Floats& values) {

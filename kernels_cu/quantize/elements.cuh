@@ -225,8 +225,9 @@ struct CodeArray {
     return load_items<kBits / 4>(address(at), byte_count(at), at.aligned);
   }
 
+  // By whole warps.
   DEVICE void store(Codes codes, Fragment at) const {
     if (kBits == 4 && !at.aligned && at.count < kVector) codes.word[0] &= (1u << 4 * at.count) - 1;
-    store_items(address(at), codes, byte_count(at), at.aligned);
+    store_items_as_warp(address(at), codes, byte_count(at), at.aligned);
   }
 };

@@ -1,0 +1,119 @@
+// Loads and stores of up to one Words<kWords> of items at any address. A chunk is a stretch of
+// memory of that size, aligned to it. `aligned` promises a whole chunk or, with count 0, nothing.
+#pragma once
+
+#include <common/ptx/logic.cuh>
+
+// The bytes of `low` from `offset` on, then those of `high`. Registers take no run-time index, so
+// each bit of the offset, from that of kStep words down, moves them all or none.
+template <int kWords, int kStep = kWords / 2>
+DEVICE Words<kWords> straddling(Words<kWords> low, Words<kWords> high, int offset) {
+  const auto word = [&](int i) { return i < kWords ? low.word[i] : high.word[i - kWords]; };
+  Words<kWords> new_low, new_high{};
+  if constexpr (kStep == 0) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      new_low.word[i] = __funnelshift_r(word(i), word(i + 1), offset * 8);
+    }
+    return new_low;
+  } else {
+    const u32 moves = offset / 4 & kStep ? ~0u : 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      new_low.word[i] = select_bits(moves, word(i + kStep), word(i));
+      if (i < kStep) new_high.word[i] = select_bits(moves, high.word[i + kStep], high.word[i]);
+    }
+    return straddling<kWords, kStep / 2>(new_low, new_high, offset);
+  }
+}
+
+// The first `count` items, then zeros. It reads the chunks that hold them, whole.
+template <int kWords, class Item>
+DEVICE Words<kWords> load_items(const Item* address, int count, bool aligned) {
+  using Chunk = Words<kWords>;
+  const int offset = aligned ? 0 : u64(address) % sizeof(Chunk);
+  const auto chunks = reinterpret_cast<const Chunk*>(reinterpret_cast<const u8*>(address) - offset);
+  Chunk low{}, high{};
+  if (count > 0) low = chunks[0];
+  if (aligned) return low;
+
+  const int bytes = max(count, 0) * sizeof(Item);
+  if (offset + bytes > int(sizeof(Chunk))) high = chunks[1];
+  Chunk loaded = straddling(low, high, offset);
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    loaded.word[i] &= __funnelshift_lc(~0u, 0, max(8 * bytes - 32 * i, 0));
+  }
+  return loaded;
+}
+
+// Items `first` up to `end`, one at a time.
+template <int kWords, class Item>
+DEVICE void store_each(Item* address, Words<kWords> words, int first, int end) {
+  constexpr int kPerWord = sizeof(u32) / sizeof(Item);
+#pragma unroll
+  for (int i = 0; i < kWords * kPerWord; ++i) {
+    const Item item = words.word[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Item));
+    if (i >= first && i < end) address[i] = item;
+  }
+}
+
+template <int kWords, class Item>
+DEVICE void store_items(Item* address, Words<kWords> words, int count, bool aligned) {
+  const bool is_full = count * sizeof(Item) == sizeof(words);
+  if (aligned ? count > 0 : is_full && u64(address) % alignof(Words<kWords>) == 0) {
+    *reinterpret_cast<Words<kWords>*>(address) = words;
+  } else if (!aligned) {
+    store_each(address, words, 0, count);
+  }
+}
+
+// By whole warps. A 32-byte chunk takes two stores, and each alone would fill half of every
+// sector. So neighbouring lanes trade halves, and write one chunk at a time.
+template <int kWords>
+DEVICE void store_chunk(u8* chunk, Words<kWords> words, bool stores) {
+  if constexpr (kWords <= 4) {
+    if (stores) *reinterpret_cast<Words<kWords>*>(chunk) = words;
+  } else {
+    constexpr int kHalf = kWords / 2;
+    const bool odd = lane_index() % 2;
+    const i64 their_chunk = __shfl_xor_sync(kAllLanes, i64(chunk), 1);
+    u8* theirs = chunk + (their_chunk - i64(chunk));  // stays known as a pointer to global memory
+    const bool they_store = __shfl_xor_sync(kAllLanes, int(stores), 1);
+    Words<kHalf> of_even, of_odd;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) {
+      const u32 low = words.word[i], high = words.word[kHalf + i];
+      const u32 traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
+      of_even.word[i] = odd ? traded : low;
+      of_odd.word[i] = odd ? high : traded;
+    }
+    const int half = odd * sizeof(of_odd);
+    store_chunk((odd ? theirs : chunk) + half, of_even, odd ? they_store : stores);
+    store_chunk((odd ? chunk : theirs) + half, of_odd, odd ? stores : they_store);
+  }
+}
+
+// store_items by whole warps. Where a lane's items run on from those of the lane before, it writes
+// the chunk that the two share, so that single items are stored only at the ends of such runs.
+template <int kWords, class Item>
+DEVICE void store_items_as_warp(Item* address, Words<kWords> words, int count, bool aligned) {
+  constexpr int kItems = sizeof(words) / sizeof(Item);
+  u8* start = reinterpret_cast<u8*>(address);
+  if (aligned) return store_chunk(start, words, count > 0);
+
+  const int offset = u64(address) % sizeof(words);
+  const i64 end = count == kItems ? i64(address + kItems) : 0;
+  const bool follows = __shfl_up_sync(kAllLanes, end, 1) == i64(address);
+  const bool joins = count == kItems && (follows || offset == 0);
+  const bool next_joins = __ballot_sync(kAllLanes, joins && follows) >> 1 >> lane_index() & 1;
+  Words<kWords> before;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    before.word[i] = __shfl_up_sync(kAllLanes, words.word[i], 1);
+  }
+  const int head_bytes = sizeof(words) - offset;
+  store_chunk(start - offset, offset ? straddling(before, words, head_bytes) : words, joins);
+  const int head = head_bytes / sizeof(Item);
+  store_each(address, words, joins ? head : 0, next_joins ? head : count);
+}
