@@ -53,7 +53,8 @@ def test_bytes_beside_a_misaligned_out_are_untouched(backend):
     x = normal((1024,))
     buffer = backend.put(np.full(1030, 7, BFLOAT16))
     cq.fake_quantize(backend.put(x), "mxfp4", out=buffer[1:1025])
-    want = np.concatenate([[7], cq.fake_quantize(x, "mxfp4"), [7] * 5]).astype(BFLOAT16)
+    want = np.full(1030, 7, BFLOAT16)
+    want[1:1025] = cq.fake_quantize(x, "mxfp4")
     assert_same_bits(buffer, want)
 
 

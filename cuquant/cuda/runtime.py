@@ -25,6 +25,9 @@ PORTABLE_CLUSTER = 8
 _get_device, _set_device = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
 _launch_kernel = driver.cuLaunchKernelEx
 _Attribute = driver.CUlaunchAttributeID
+_ALLOW_LARGE_CLUSTERS = (
+    driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+)
 
 
 class CudaGpu:
@@ -50,8 +53,7 @@ class CudaGpu:
                 room = self.device.shared_bytes - compiled.shared_size_bytes
                 compiled.max_dynamic_shared_size_bytes = room
             if launch.cluster > PORTABLE_CLUSTER:
-                name = "CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED"
-                driver.cuFuncSetAttribute(function, driver.CUfunction_attribute[name], 1)
+                driver.cuFuncSetAttribute(function, _ALLOW_LARGE_CLUSTERS, 1)
         config = self._config(launch)
         last_stream = None
 
