@@ -4,52 +4,111 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import cupy
+
 import cuquant as cq
 from bench.harness import Case, Peer, assert_close, ends, normal
 from cuquant.arrays import BFLOAT16, FLOAT16, Array, DType
 
 # Targets in microseconds, by (N, K) and M.
-TARGETS = {
-    (4096, 4096): {1: 6.2},
-    (5760, 2880): {1: 6.0},
-    (14336, 4096): {1: 13.5},
-    (28672, 8192): {1: 46},
+TARGETS: dict[tuple[int, int], dict[int, float]] = {
+    (4096, 4096): {1: 6.2, 16: 7.5, 64: 12, 256: 22, 4096: 195},
+    (5760, 2880): {1: 6.0, 16: 7.5, 64: 12, 256: 22, 4096: 210},
+    (14336, 4096): {1: 13.5, 16: 16, 64: 23, 256: 53, 4096: 670},
+    (28672, 8192): {1: 46, 16: 50, 64: 70, 256: 195, 4096: 2850},
 }
+BETWEEN_TARGETS = (4, 8, 32, 128, 512, 1024)
 
 
-def _cublas(x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
-    import cupy
+def random_weight(*shape: int) -> cq.QuantizedArray:
+    return cq.quantize(normal(shape, scale=0.02), "mxfp4")
+
+
+def dense_weight(weight: cq.QuantizedArray, like: Any) -> Any:
     import torch
 
-    dense = torch.from_dlpack(cq.dequantize(weight.map(cupy.from_dlpack), x.dtype))
-    return partial(torch.nn.functional.linear, x, dense, bias)
+    return torch.from_dlpack(cq.dequantize(weight.map(cupy.from_dlpack), like.dtype))
 
 
-def _check(y: Array, x: Array, weight: cq.QuantizedArray, bias: Array) -> None:
-    for rows in (slice(None, 128), slice(-128, None)):
-        want = cq.mxfp4_matmul(ends(x), weight[rows].get(), bias=bias.get()[rows])
-        assert_close(ends(y)[:, rows], want, 2**-8)
+def humming_layer(weight: cq.QuantizedArray, bias: Any) -> Any:
+    """The weights repacked, and padded as vLLM pads them."""
+    from humming.layer import HummingLayer
+
+    *experts, rows, depth = weight.shape
+    layer = HummingLayer(
+        shape_n=rows,
+        shape_k=depth,
+        weight_config={"quant_method": "mxfp4"},
+        pad_n_to_multiple=256,
+        pad_k_to_multiple=128,
+        num_experts=experts[0] if experts else None,
+        has_bias=True,
+        torch_dtype=bias.dtype,
+    ).cuda()
+    layer.load_from_tensors({"weight": weight.data, "weight_scale": weight.scales, "bias": bias})
+    layer.transform()
+    return layer
 
 
-def product(tokens: int, rows: int, depth: int, dtype: DType = BFLOAT16) -> Case:
+def _humming(x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
+    from humming.tune import get_heuristics_config
+
+    layer = humming_layer(weight, bias)
+    tuning = get_heuristics_config(layer.humming_config, shape_m=len(x))
+    return partial(layer, x, tuning_config=tuning)
+
+
+def _cublas(transpose: bool, x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
+    import torch
+
+    dense = dense_weight(weight, x)
+    return partial(torch.addmm, bias, x, dense if transpose else dense.T)
+
+
+def _check(transpose: bool, y: Array, x: Array, weight: cq.QuantizedArray, bias: Array) -> None:
+    for outputs in (slice(None, 128), slice(-128, None)):
+        if transpose:
+            blocks = weight.data.reshape(*weight.scales.shape, -1)
+            chosen = slice(-4, None) if outputs.start else slice(None, 4)
+            parts = blocks[:, chosen], weight.scales[:, chosen]
+        else:
+            parts = weight.data[outputs], weight.scales[outputs]
+        data, scales = (part.get() for part in parts)
+        want = cq.mxfp4_matmul(ends(x), data, scales, bias.get()[outputs], transpose=transpose)
+        assert_close(ends(y)[:, outputs], want, 2**-8)
+
+
+def product(
+    tokens: int, rows: int, depth: int, dtype: DType = BFLOAT16, transpose: bool = False
+) -> Case:
+    inputs, outputs = (rows, depth) if transpose else (depth, rows)
+
     def operands() -> tuple[Any, ...]:
-        weight = cq.quantize(normal((rows, depth), scale=0.02), "mxfp4")
-        return normal((tokens, depth), dtype), weight, normal((rows,), dtype)
+        x, bias = normal((tokens, inputs), dtype), normal((outputs,), dtype)
+        return x, random_weight(rows, depth), bias
 
+    is_plain = dtype == BFLOAT16 and not transpose
+    target = TARGETS[rows, depth].get(tokens) if is_plain else None
+    peers = {"cuBLAS": Peer(partial(_cublas, transpose))}
     return Case(
-        f"matmul {rows}x{depth} M={tokens}" + f" {dtype}" * (dtype != BFLOAT16),
+        f"matmul {rows}x{depth} M={tokens}"
+        + f" {dtype}" * (dtype != BFLOAT16)
+        + " transposed" * transpose,
         operands,
-        lambda x, weight, bias: cq.mxfp4_matmul(x, weight, bias=bias),
-        _check,
+        lambda x, weight, bias: cq.mxfp4_matmul(x, weight, bias=bias, transpose=transpose),
+        partial(_check, transpose),
         nbytes=rows * depth * 17 // 32 + tokens * (rows + depth) * dtype.itemsize,
         flops=2 * tokens * rows * depth,
-        target=TARGETS.get((rows, depth), {}).get(tokens) if dtype == BFLOAT16 else None,
-        peers={"cuBLAS": Peer(_cublas)},
+        target=target,
+        peers=peers | ({"humming": Peer(_humming)} if target else {}),
     )
 
 
 def cases() -> Iterator[Case]:
-    for shape in TARGETS:
-        for tokens in (1, 4, 8):
-            yield product(tokens, *shape)
-        yield product(1, *shape, FLOAT16)
+    for (rows, depth), targets in TARGETS.items():
+        for tokens in sorted([*targets, *BETWEEN_TARGETS]):
+            yield product(tokens, rows, depth)
+        for tokens in targets:
+            yield product(tokens, rows, depth, FLOAT16)
+        for tokens in (16, 256, 4096):
+            yield product(tokens, rows, depth, transpose=True)

@@ -4,28 +4,67 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, ceil_div
-from cuquant.cuda.params import Buffer, divider, struct
-from cuquant.cuda.plan import WARP, Device, Plan, kernel, matrix_of
+from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, ceil_div, round_up
+from cuquant.cuda import matmul_tilings
+from cuquant.cuda.drivers import VECTOR
+from cuquant.cuda.matmul_tilings import BLOCK, HOPPER, DecodeTiling, Problem, Tiling
+from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
+from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
+from cuquant.cuda.tensor_maps import Boxes, tensor_map
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
 
-BLOCK = 32
-TILE_ROWS = 16
-TILE_TOKENS = 8
-_BIAS_TYPES = (None, FLOAT32, FLOAT16, BFLOAT16)
+THREADS = 256  # of the small kernels in routing.cu
+_GROUP_THREADS = 4 * WARP
+_SLAB_DEPTH = 64
+_FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)  # AnyFloats::Type, from 1
 
 
-class DecodeTiling(NamedTuple):
-    warps: int
-    tiles: int
-    depth: int
-    prefetch_bytes: int  # of each row, before the kernel ahead has finished
+class Weights(NamedTuple):
+    """One matrix or several, with the bias that goes with them."""
+
+    codes: Buffer
+    scales: Buffer
+    bias: Buffer | None
+
+    @property
+    def rows(self) -> int:
+        return self.scales.shape[-2]
+
+    @property
+    def blocks(self) -> int:
+        return self.scales.shape[-1]
+
+    @property
+    def experts(self) -> int | None:
+        return self.scales.shape[0] if len(self.scales.shape) == 3 else None
+
+    @property
+    def struct(self) -> Struct:
+        sizes = {"rows": np.int32(self.rows), "blocks": np.int32(self.blocks)}
+        return struct("Weights", codes=self.codes, scales=self.scales, **sizes)
+
+    def problem(self, tokens: int, transpose: bool = False) -> Problem:
+        sides = self.rows, self.blocks * BLOCK
+        outputs, depth = reversed(sides) if transpose else sides
+        return Problem(tokens, outputs, depth, transpose, self.experts)
 
 
-def decode_tiling(device: Device, tokens: int, rows: int, depth: int) -> DecodeTiling:
-    return DecodeTiling(8, 1, 2, 0)
+class Tokens(NamedTuple):
+    """The struct that tells a kernel's blocks their tokens, and the most groups that it may make."""
+
+    struct: Struct
+    groups: int
+
+
+def any_floats(values: Buffer | None) -> Struct:
+    type = 0 if values is None else 1 + _FLOAT_TYPES.index(values.dtype)
+    return struct("AnyFloats", values=values, type=np.int32(type))
+
+
+def store_product(y: Buffer) -> Struct:
+    return struct("StoreProduct", y.dtype, y.shape[-1] % 4 == 0, y=y)
 
 
 def matmul(
@@ -37,27 +76,94 @@ def matmul(
     bias: Buffer | None,
     y: Buffer,
 ) -> None:
-    if options.transpose:
-        raise NotImplementedError("mxfp4_matmul: transpose=True has no GPU kernel")
-    (tokens, depth), rows = matrix_of(x), y.shape[-1]
-    tiling = decode_tiling(plan.device, tokens, rows, depth)
-    token_tiles = ceil_div(tokens, TILE_TOKENS)
-    bias_type = 0 if bias is None else _BIAS_TYPES.index(bias.dtype, 1)
-    plan.launch(
-        kernel("matmul/decode.cu", "decode_matmul", x.dtype, *tiling[:3]),
-        token_tiles * ceil_div(rows, TILE_ROWS * tiling.tiles),
-        tiling.warps * WARP,
-        x,
-        codes,
-        scales,
-        struct("Bias", values=bias, type=np.int32(bias_type)),
-        struct("Output", values=y, is_float32=y.dtype == FLOAT32),
-        struct(
+    if not y.size:
+        return
+    weights, (count, _) = Weights(codes, scales, bias), matrix_of(x)
+    problem = weights.problem(count, options.transpose)
+    tiling = matmul_tilings.choose(plan.device, problem)
+    if isinstance(tiling, DecodeTiling):
+        source = struct("ConsecutiveTokens", tiling.tokens, tokens=count)
+    else:
+        source = struct("AllTokens", tokens=np.int32(count))
+    tokens = Tokens(source, ceil_div(count, tiling.tokens))
+    multiply(plan, problem, tiling, x, weights, tokens, store_product(y))
+
+
+def multiply(
+    plan: Plan,
+    problem: Problem,
+    tiling: DecodeTiling | Tiling,
+    x: Buffer,
+    weights: Weights,
+    tokens: Tokens,
+    epilogue: Struct,
+) -> None:
+    tiles = tokens.groups * ceil_div(problem.outputs, tiling.outputs)
+    shared = (any_floats(weights.bias), tokens.struct, epilogue)
+    if isinstance(tiling, DecodeTiling):
+        arguments = (x.dtype, *tiling[:5], tokens.struct, epilogue)
+        shape = struct(
             "DecodeShape",
-            tokens=tokens,
-            rows=rows,
-            blocks=np.int32(depth // BLOCK),
-            token_tiles=divider(token_tiles),
-            prefetch_bytes=np.int32(min(tiling.prefetch_bytes, depth // 2)),
+            groups=divider(tokens.groups),
+            prefetch_bytes=np.int32(min(tiling.prefetch_bytes, problem.depth // 2)),
+            ahead=np.int32(tiling.ahead),
+        )
+        decode = kernel("matmul/decode.cu", "decode_matmul", *arguments)
+        plan.launch(decode, tiles, tiling.warps * WARP, x, weights.struct, *shared, shape)
+        return
+
+    x = _in_whole_vectors(plan, x)
+    config = instance("Tiling", x.dtype, *tiling[:6], problem.transpose)
+    tiled = kernel("matmul/tiled.cu", "tiled_matmul", config, tokens.struct, epilogue)
+    if plan.device.architecture == HOPPER:
+        tiled = tiled._replace(options=("-arch=sm_90a",))
+    staying = min(tiles, plan.device.multiprocessors * tiling.resident)
+    plan.launch(
+        tiled,
+        tiles * tiling.splits if tiling.splits > 1 else staying,
+        (tiling.groups + 1) * _GROUP_THREADS,
+        _operands(plan, problem, tiling, x, weights),
+        *shared,
+        struct(
+            "TiledShape",
+            outputs=np.int32(problem.outputs),
+            depth=np.int32(x.shape[-1]),
+            splits=np.int32(tiling.splits),
+            band=np.int32(tiling.band),
+            prefetch_bytes=np.int32(tiling.prefetch_bytes),
         ),
+        shared_bytes=tiling.shared_bytes,
+        cluster=tiling.splits,
     )
+
+
+def _operands(plan: Plan, problem: Problem, tiling: Tiling, x: Buffer, weights: Weights) -> Struct:
+    x_boxes = code_boxes = None
+    if plan.device.architecture == HOPPER:
+        sides = tiling.outputs, tiling.depth
+        rows, columns = reversed(sides) if problem.transpose else sides
+        row_bytes = weights.blocks * BLOCK // 2
+        code_boxes = Boxes(1, weights.experts or 1, weights.rows, row_bytes, rows, columns // 2)
+        if problem.experts is None:
+            x_boxes = Boxes(x.dtype.itemsize, 1, *matrix_of(x), tiling.tokens, _SLAB_DEPTH)
+    return struct(
+        "Operands",
+        x.dtype,
+        x_map=tensor_map(x, x_boxes),
+        codes_map=tensor_map(weights.codes, code_boxes),
+        x=x,
+        weights=weights.struct,
+    )
+
+
+def _in_whole_vectors(plan: Plan, x: Buffer) -> Buffer:
+    """Asynchronous copies need rows that start at multiples of 16 bytes."""
+    rows, width = matrix_of(x)
+    if width % VECTOR == 0:
+        return x
+    padded = plan.scratch((rows, round_up(width, VECTOR)), x.dtype)
+    total = padded.size // VECTOR
+    parameters = (x, padded, width, divider(ceil_div(width, VECTOR)), total)
+    pad = kernel("matmul/routing.cu", "pad_rows")
+    plan.launch(pad, ceil_div(total, THREADS), THREADS, *parameters)
+    return padded

@@ -91,7 +91,7 @@ X = Operand("x", (BFLOAT16, FLOAT16))
 
 
 def weight_operands(weight: str, scales: str) -> tuple[Operand, Operand]:
-    return Operand(weight, (UINT8,)), Operand(scales, (UINT8,), alignment=1)
+    return Operand(weight, (UINT8,)), Operand(scales, (UINT8,), alignment=2)
 
 
 def bias_operand(name: str) -> Operand:

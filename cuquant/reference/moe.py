@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cuquant.arrays import FLOAT32, FLOAT64, DType
+from cuquant.formulas import Activation
+from cuquant.reference import activations
 from cuquant.reference.elements import round_once
-from cuquant.reference.matmul import product
+from cuquant.reference.matmul import BLOCK, product
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
-    from cuquant.ops.moe import Gate
 
 
 def _grouped_product(
@@ -23,7 +24,7 @@ def _grouped_product(
     dtype: DType,
 ) -> np.ndarray:
     rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
-    outputs = stored.shape[2] * 32 if transpose else stored.shape[1]
+    outputs = stored.shape[2] * BLOCK if transpose else stored.shape[1]
     y = np.zeros((*indices.shape, outputs), dtype)
     for expert in np.intersect1d(indices, np.arange(len(stored))):
         chosen = indices == expert
@@ -45,18 +46,8 @@ def moe_matmul(
     return (_grouped_product(x, indices, data, stored, bias, options.transpose, dtype),)
 
 
-def _activate(gate: "Gate", x: np.ndarray) -> np.ndarray:
-    width = x.shape[-1] // 2
-    run = gate.interleave or max(width, 1)
-    runs = x.astype(FLOAT64).reshape(*x.shape[:-1], width // run, 2, run)
-    a = np.minimum(runs[..., 0, :], gate.limit)
-    b = np.clip(runs[..., 1, :], -gate.limit, gate.limit) + gate.linear_offset
-    y = a / (1 + np.exp(-gate.alpha * a)) * b
-    return round_once(y.reshape(*x.shape[:-1], width), x.dtype)
-
-
 def moe(
-    gate: "Gate",
+    gate: Activation,
     x: np.ndarray,
     indices: np.ndarray,
     routing_weights: np.ndarray,
@@ -68,7 +59,7 @@ def moe(
     down_bias: np.ndarray | None,
 ) -> tuple[np.ndarray]:
     both = _grouped_product(x, indices, gate_up, gate_up_scales, gate_up_bias, False, x.dtype)
-    hidden = _activate(gate, both)
+    (hidden,) = activations.forward(gate, both, None)
     slots = _grouped_product(hidden, indices, down, down_scales, down_bias, False, FLOAT32)
     weights = np.where((indices >= 0) & (indices < len(down)), routing_weights.astype(FLOAT64), 0)
     return (round_once((slots * weights[..., None]).sum(axis=1), x.dtype),)

@@ -1,34 +1,82 @@
-// What follows the sums of a product: bias, and the one rounding.
+// What follows the sums of a product: bias, and the one rounding. An epilogue has
+//   void store(row, output, outputs, values)    for a run of two or four outputs that starts in y
 #pragma once
 
+#include <activations/functions.cuh>
 #include <common/ptx/exact.cuh>
 #include <common/vector.cuh>
 
-// The bias is read once for each result, so its type is a run-time matter.
-struct Bias {
+// A bias or routing weights. Each is read once for many products, so its type is a run-time matter.
+struct AnyFloats {
   enum Type : int { kNone, kFloat32, kFloat16, kBfloat16 };
 
   const void* values;
   Type type;
 
-  DEVICE float at(i64 index) const {
-    if (type == kFloat32) return static_cast<const float*>(values)[index];
-    if (type == kNone) return 0.0f;
-    const u16 bits = static_cast<const u16*>(values)[index];
-    return type == kFloat16 ? to_float(f16{bits}) : to_float(bf16{bits});
+  // Loading is apart from converting, so that a kernel need not wait for it.
+  DEVICE u32 load(i64 index) const {
+    u32 bits = 0;
+    if (type == kFloat32) bits = static_cast<const u32*>(values)[index];
+    if (type > kFloat32) bits = static_cast<const u16*>(values)[index];
+    return bits;
+  }
+
+  DEVICE float convert(u32 bits) const {
+    return type == kFloat16 ? f16_to_float(bits) : float_of(type == kBfloat16 ? bits << 16 : bits);
   }
 };
 
-template <class T>
-struct Output {
-  void* values;
-  bool is_float32;
-
-  DEVICE void store(i64 index, float value) const {
-    if (is_float32) {
-      static_cast<float*>(values)[index] = value;
-    } else {
-      static_cast<T*>(values)[index] = from_float<T>(value);
+template <class Y, int kCount>
+DEVICE void store_run(Y* target, const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    *target = from_float<Y>(values[0]);
+  } else {
+    Words<kCount * sizeof(Y) / sizeof(u32)> words;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if constexpr (kSame<Y, float>) {
+        words.word[i] = bits_of(values[i]);
+      } else if (i % 2) {
+        words.word[i / 2] = pack_pair<Y>(values[i - 1], values[i]);
+      }
     }
+    *reinterpret_cast<decltype(words)*>(target) = words;
+  }
+}
+
+// kAligned promises that the outputs are a multiple of four.
+template <class Y, bool kAligned>
+struct StoreProduct {
+  Y* y;
+
+  template <int kRun>
+  DEVICE void store(i64 row, int output, int outputs, const float (&values)[kRun]) const {
+    Y* target = y + row * outputs + output;
+    if constexpr (kAligned) {
+      store_run(target, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if (output + i < outputs) target[i] = from_float<Y>(values[i]);
+      }
+    }
+  }
+};
+
+// Outputs alternate between the two sides of a gate, and are rounded to T before it.
+template <class T>
+struct StoreGated {
+  T* y;
+  ClampedSwiglu gate;
+
+  template <int kRun>
+  DEVICE void store(i64 row, int output, int outputs, const float (&values)[kRun]) const {
+    float gated[kRun / 2];
+#pragma unroll
+    for (int i = 0; i < kRun / 2; ++i) {
+      const u32 sides = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+      gated[i] = gate(first_of_pair<T>(sides), second_of_pair<T>(sides));
+    }
+    store_run(y + row * (outputs >> 1) + (output >> 1), gated);
   }
 };

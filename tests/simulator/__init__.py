@@ -17,6 +17,7 @@ from cuquant.cuda.plan import Device
 from cuquant.interop import KINDS
 from cuquant.interop.gpu_kind import GpuKind
 from tests.simulator.build import build_kernel, scheduler
+from tests.simulator.tensor_maps import simulated_tensor_maps
 from tests.sketch import check_limits
 
 AVAILABLE = (platform.system(), platform.machine()) == ("Linux", "x86_64") and shutil.which("g++")
@@ -131,7 +132,8 @@ class SimulatedKind(GpuKind):
 
     def launch(self, program, addresses, like):
         scratch = Allocation(program.scratch_bytes, self.stale_byte)
-        program.run(addresses, scratch.address, 0)
+        with simulated_tensor_maps():
+            program.run(addresses, scratch.address, 0)
         scratch.check()
 
     def device(self, array):

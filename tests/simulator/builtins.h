@@ -84,6 +84,18 @@ inline unsigned atomicMax(unsigned* address, unsigned value) {
   return old;
 }
 
+inline int atomicAdd(int* address, int value) {
+  return (*address += value) - value;
+}
+
+inline int __popcll(unsigned long long bits) {
+  return bits ? 1 + __popcll(bits & (bits - 1)) : 0;
+}
+
+inline int __ffsll(unsigned long long bits) {
+  return bits ? __builtin_ctzll(bits) + 1 : 0;
+}
+
 inline void __syncthreads() {
   sim::sync_block();
 }

@@ -1,7 +1,8 @@
-// The warp-wide tensor core product of sm_80 and later.
+// The warp-wide tensor core product of sm_80 and later, and what brings it its operands.
 #pragma once
 
-#include <common/types.cuh>
+#include <common/ptx/barrier.cuh>
+#include <common/ptx/convert.cuh>
 
 // sums[16 x 8] += a[16 x 16] b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds
 //   a:     rows g, g + 8, g, g + 8 at depths 2t, 2t, 2t + 8, 2t + 8, a pair of depths to a word
@@ -20,4 +21,33 @@ DEVICE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) 
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
   }
+}
+
+// Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8i + r gives the address of row r
+// of matrix i, and word i of lane 4g + t gets (g, 2t) and (g, 2t + 1) of it, or of its transpose.
+template <bool kTransposed>
+DEVICE Words<4> load_matrices(const void* row) {
+  Words<4> m;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+  return m;
+}
+
+// Both of `pair` times half `which` of `factors`. Spelled so, the choice costs no instruction.
+template <class T>
+DEVICE u32 multiply_by_half(u32 pair, u32 factors, int which) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(factors));
+  u32 twice;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(halves[which]));
+  return multiply_pairs<T>(pair, twice);
 }

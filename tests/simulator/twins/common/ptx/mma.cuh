@@ -23,3 +23,25 @@ void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     sums[i] = sim::exact_narrow(sum);
   }
 }
+
+template <bool kTransposed>
+Words<4> load_matrices(const void* row) {
+  struct Row {
+    u16 value[8];
+  };
+  const auto rows = sim::exchange(__builtin_bit_cast(Row, *static_cast<const Words<4>*>(row)));
+  const int g = simulated_lane() / 4;
+  Words<4> matrices{};
+  for (int i = 0; i < 8; ++i) {
+    const int first = i / 2 * 8;
+    const int other = simulated_lane() % 4 * 2 + i % 2;
+    const u32 value = kTransposed ? rows[first + other].value[g] : rows[first + g].value[other];
+    matrices.word[i / 2] |= value << i % 2 * 16;
+  }
+  return matrices;
+}
+
+template <class T>
+u32 multiply_by_half(u32 pair, u32 factors, int which) {
+  return multiply_pairs<T>(pair, (factors >> 16 * which & 0xFFFF) * 0x10001);
+}

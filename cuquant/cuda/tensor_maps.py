@@ -1,0 +1,55 @@
+"""Descriptions of tensors for sm_90's copy engine (TMA), which kernels take as parameters."""
+
+import ctypes
+from functools import lru_cache
+from typing import NamedTuple
+
+from cuquant.cuda.params import Buffer, Derived
+
+MAP_BYTES = 128
+MAP_ALIGNMENT = 64
+PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_128B"
+
+
+class Boxes(NamedTuple):
+    """A dense tensor, cut into boxes whose rows are 32, 64 or 128 bytes, and swizzled to match."""
+
+    item_bytes: int
+    layers: int
+    rows: int
+    columns: int
+    box_rows: int
+    box_columns: int
+
+
+def tensor_map(buffer: Buffer, boxes: Boxes | None) -> Derived:
+    """A `TensorMap`. With no boxes, or no values, it is blank and must not be copied from."""
+
+    def make(address: int) -> bytes:
+        return encode(boxes, address) if boxes and buffer.size else b""
+
+    return Derived(buffer, make, MAP_BYTES, MAP_ALIGNMENT)
+
+
+@lru_cache(maxsize=4096)  # encoding costs as much as a launch
+def encode(boxes: Boxes, address: int) -> bytes:
+    from cuquant.cuda.runtime import cupy, driver
+
+    cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # gives a new thread its context
+    pitch = boxes.columns * boxes.item_bytes
+    status, encoded = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.item_bytes}"],
+        3,
+        address,
+        [driver.cuuint64_t(length) for length in (boxes.columns, boxes.rows, boxes.layers)],
+        [driver.cuuint64_t(stride) for stride in (pitch, boxes.rows * pitch)],
+        [driver.cuuint32_t(length) for length in (boxes.box_columns, boxes.box_rows, 1)],
+        [driver.cuuint32_t(1)] * 3,
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{boxes.box_columns * boxes.item_bytes}B"],
+        driver.CUtensorMapL2promotion[PROMOTION],
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    if status:
+        raise RuntimeError(f"cuquant: {status.name} describing {boxes}")
+    return ctypes.string_at(encoded.getPtr(), MAP_BYTES)

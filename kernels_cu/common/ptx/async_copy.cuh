@@ -1,0 +1,57 @@
+// Copies into shared memory that end on a Barrier: 16 bytes a thread from sm_80, and boxes of a
+// tensor, by the copy engine (TMA), from sm_90.
+#pragma once
+
+#include <common/ptx/barrier.cuh>
+
+// Sixteen bytes, or zeros if not `present`.
+DEVICE void copy_async(void* target, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(target)), "l"(source), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// Keeps the barrier's phase from ending until this thread's copy_async calls have landed.
+DEVICE void tie_copies_to(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
+// Starts bringing one line into L2. Like prefetch_to_l2, this may come before await_inputs.
+DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A three-dimensional tensor and the size of its boxes, as the driver encodes them.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+
+  // The box that starts at these coordinates, with zeros for whatever lies outside the tensor.
+  DEVICE void copy_box(void* target, int column, int row, int layer, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5];"
+        :
+        : "r"(shared_address(target)), "l"(this), "r"(column), "r"(row), "r"(layer),
+          "r"(shared_address(&barrier))
+        : "memory");
+  }
+};
+
+// Keeps the barrier's phase from ending until boxes of this many bytes have landed.
+DEVICE void expect_boxes(Barrier& barrier, u32 bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;"
+               :
+               : "r"(shared_address(&barrier)), "r"(bytes)
+               : "memory");
+}
+
+// Shows ordinary writes to shared memory to the copy engine and to wgmma.
+DEVICE void fence_async_proxy() {
+#if CQ_ARCH >= 90
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}

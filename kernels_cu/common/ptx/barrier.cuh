@@ -1,0 +1,59 @@
+// Barriers in shared memory, from sm_80, for pipelines in which some warps load and others compute.
+#pragma once
+
+#include <common/types.cuh>
+
+DEVICE u32 shared_address(const void* pointer) {
+  return u32(__cvta_generic_to_shared(pointer));
+}
+
+// The same shared variable. The compiler would otherwise read its address from a special register,
+// slowly, wherever it is used.
+template <class T>
+DEVICE T& at_held_address(T& variable) {
+  return *static_cast<T*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(&variable), 0)));
+}
+
+// A phase ends when `arrivals` threads have arrived and every copy tied to it has landed.
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+  }
+
+  DEVICE void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }"
+                 :
+                 : "r"(shared_address(this))
+                 : "memory");
+  }
+
+  // Waits for the end of the latest phase of this parity. On a new barrier, parity 1 has ended.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred ended; AGAIN:\n"
+#if CQ_ARCH >= 90
+        "mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n"
+#endif
+        "@!ended bra AGAIN; }"
+        :
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+  }
+};
+
+// Before a barrier of the cluster: publishes this block's shared memory, and is far cheaper than
+// publishing all memory.
+DEVICE void release_shared_to_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+// As __syncthreads, among the same kThreads threads each time.
+template <int kThreads>
+DEVICE void sync_some() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}

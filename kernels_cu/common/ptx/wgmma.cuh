@@ -1,0 +1,105 @@
+// The asynchronous tensor core product of sm_90a, issued by a warpgroup: four aligned warps.
+#pragma once
+
+#include <common/ptx/barrier.cuh>
+
+// Names a matrix in shared memory: rows of 128 bytes in the 128-byte swizzle, aligned to 1024.
+// Adding n moves its start on by 16 n bytes.
+DEVICE u64 describe_matrix(const void* start) {
+  constexpr u64 kSwizzle128 = u64(1) << 62;
+  constexpr u64 kEightRowsApart = u64(1024 / 16) << 32;
+  constexpr u32 kAddressBits = 0x3FFFF;
+  return kSwizzle128 | kEightRowsApart | (shared_address(start) & kAddressBits) / 16;
+}
+
+// PTX wants every register of the sums spelled out.
+#define NAMES_8 "%0, %1, %2, %3"
+#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_96 \
+  NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_128 \
+  NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_160 \
+  NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_192 \
+  NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_256                                                                                \
+  NAMES_192                                                                                      \
+      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
+      "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "     \
+      "%125, %126, %127"
+#define BIND_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define BIND_16(i) BIND_8(i), BIND_8(i + 1)
+#define BIND_32(i) BIND_16(i), BIND_16(i + 2)
+#define BIND_64(i) BIND_32(i), BIND_32(i + 4)
+#define BIND_128(i) BIND_64(i), BIND_64(i + 8)
+
+#define WGMMA_OF(type, width, operands, ...)                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type \
+               " {" NAMES_##width "}, " operands ", 1, 1, 1, 0;"                   \
+               : __VA_ARGS__                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define WGMMA(width, operands, ...)                      \
+  if constexpr (8 * kOctets == width && kSame<T, f16>) { \
+    WGMMA_OF("f16", width, operands, __VA_ARGS__);       \
+  } else if constexpr (8 * kOctets == width) {           \
+    WGMMA_OF("bf16", width, operands, __VA_ARGS__);      \
+  } else
+
+// Starts sums[64 x 8 kOctets] += a[64 x 16] b^T. Each warp has 16 rows of a and of the sums, laid
+// out as in mma_16x8x16, and may touch neither until it has waited for the product.
+template <class T, int kOctets>
+DEVICE void wgmma(float (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
+  // clang-format off
+  WGMMA(8, "{%4, %5, %6, %7}, %8", BIND_8(0))
+  WGMMA(16, "{%8, %9, %10, %11}, %12", BIND_16(0))
+  WGMMA(32, "{%16, %17, %18, %19}, %20", BIND_32(0))
+  WGMMA(48, "{%24, %25, %26, %27}, %28", BIND_32(0), BIND_16(4))
+  WGMMA(64, "{%32, %33, %34, %35}, %36", BIND_64(0))
+  WGMMA(96, "{%48, %49, %50, %51}, %52", BIND_64(0), BIND_32(8))
+  WGMMA(128, "{%64, %65, %66, %67}, %68", BIND_128(0))
+  WGMMA(160, "{%80, %81, %82, %83}, %84", BIND_128(0), BIND_32(16))
+  WGMMA(192, "{%96, %97, %98, %99}, %100", BIND_128(0), BIND_64(16))
+  WGMMA(256, "{%128, %129, %130, %131}, %132", BIND_128(0), BIND_128(16))
+  static_assert(kOctets < 0, "no wgmma of this width");
+  // clang-format on
+}
+
+// Comes between writes to registers and the products that read them.
+DEVICE void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Makes a batch of the products started since the last.
+DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all batches but the latest kPending.
+template <int kPending>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving the making or the use of a value across the calls above.
+DEVICE void pin(float& value) {
+  asm volatile("" : "+f"(value)::"memory");
+}
+
+DEVICE void pin(u32& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
+
+// A warpgroup gives registers to its block, or waits to take them, until it has kCount a thread.
+template <int kCount>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <common/ptx/barrier.cuh>
+
+inline void copy_async(void* target, const void* source, bool present) {
+  *static_cast<Words<4>*>(target) = present ? *static_cast<const Words<4>*>(source) : Words<4>{};
+}
+
+inline void tie_copies_to(Barrier&) {}
+inline void prefetch_line(const void*) {}
+inline void fence_async_proxy() {}
+
+// As tests/simulator/tensor_maps.py encodes it.
+struct alignas(64) TensorMap {
+  const u8* start;
+  i64 item_bytes, layers, rows, columns, box_rows, box_columns;
+  i64 unused[9];
+
+  void prefetch() const {}
+
+  void copy_box(void* target, int column, int row, int layer, Barrier& barrier) const {
+    const i64 width = box_columns * item_bytes;
+    const i64 pitch = columns * item_bytes;
+    if (u64(target) % 1024 || column * item_bytes % 16) sim::fail("a misaligned box");
+    for (i64 offset = 0; offset < box_rows * width; ++offset) {
+      const i64 y = row + offset / width;
+      const i64 x = column * item_bytes + offset % width;
+      const bool inside = layer < layers && y < rows && x < pitch;
+      static_cast<u8*>(target)[offset ^ (offset >> 7) % (width / 16) << 4] =
+          inside ? start[(layer * rows + y) * pitch + x] : 0;
+    }
+    barrier.account(0, box_rows * width);
+  }
+};
+
+inline void expect_boxes(Barrier& barrier, u32 bytes) {
+  barrier.bytes += bytes;
+}

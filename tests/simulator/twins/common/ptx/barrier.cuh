@@ -1,0 +1,49 @@
+#pragma once
+
+#include <common/types.cuh>
+
+template <class T>
+T& at_held_address(T& variable) {
+  return variable;
+}
+
+inline void release_shared_to_cluster() {}
+
+struct alignas(8) Barrier {
+  u8 arrivals;
+  u8 missing;
+  u8 phase;
+  int bytes;
+
+  void init(int count) { *this = {u8(count), u8(count), 0, 0}; }
+
+  void account(int arrived, int landed) {
+    if (arrived > missing) sim::fail("too many arrivals at a barrier");
+    missing -= arrived;
+    bytes -= landed;
+    if (missing == 0 && bytes == 0) {
+      missing = arrivals;
+      phase ^= 1;
+    }
+    sim::progress();
+  }
+
+  void arrive() { account(1, 0); }
+
+  void wait(u32 parity) {
+    while (phase == parity) {
+      sim::yield();
+    }
+  }
+};
+
+template <int kThreads>
+void sync_some() {
+  static u64 arrived[16];
+  const int rank = sim::cluster_rank();
+  const u64 round = arrived[rank]++ / kThreads;
+  sim::progress();
+  while (arrived[rank] / kThreads == round) {
+    sim::yield();
+  }
+}

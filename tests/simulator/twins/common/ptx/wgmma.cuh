@@ -1,0 +1,35 @@
+// Products finish at once here, so a missing wait goes unseen.
+#pragma once
+
+#include <common/ptx/mma.cuh>
+
+inline u64 describe_matrix(const void* start) {
+  if (u64(start) % 1024) sim::fail("a misaligned matrix");
+  return u64(start) / 16;
+}
+
+template <class T, int kOctets>
+void wgmma(float (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
+  const int lane = simulated_lane();
+  const auto word = [](u64 address) {
+    return *reinterpret_cast<const u32*>(address ^ (address >> 7) % 8 << 4);
+  };
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const u64 address = b * 16 + (octet * 8 + lane / 4) * 128 + lane % 4 * 4;
+    mma_16x8x16<T>(sums[octet], a, {word(address), word(address + 16)});
+  }
+}
+
+inline void wgmma_fence() {}
+inline void wgmma_commit() {}
+inline void pin(float&) {}
+inline void pin(u32&) {}
+
+template <int kPending>
+void wgmma_wait() {}
+
+template <int kCount>
+void shrink_registers() {}
+
+template <int kCount>
+void grow_registers() {}
