@@ -52,7 +52,7 @@ class Weights(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """The struct that tells a kernel's blocks their tokens, and the most groups that it may make."""
+    """The struct that gives each block its tokens, and the most groups that it may make."""
 
     struct: Struct
     groups: int

@@ -14,6 +14,7 @@ from cuquant.formulas import Activation
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
+    from cuquant.ops.moe import Gate
 
 _SORT_THREADS = 1024
 _TILE_WORDS = 4  # of a TokenTile
@@ -100,7 +101,7 @@ def _gated_product(
 
 def moe(
     plan: Plan,
-    gate: Activation,
+    gate: "Gate",
     x: Buffer,
     indices: Buffer,
     routing_weights: Buffer,
@@ -120,7 +121,7 @@ def moe(
     products = plan.scratch((*indices.shape, y.shape[1]), FLOAT32)
     if indices.size:
         first = Weights(gate_up, gate_up_scales, gate_up_bias)
-        _gated_product(plan, router, gate, x, first, hidden)
+        _gated_product(plan, router, gate.activation, x, first, hidden)
         second = Weights(down, down_scales, down_bias)
         router.multiply(hidden, second, False, store_product(products))
     quads = y.size // 4

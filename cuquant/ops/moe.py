@@ -1,13 +1,13 @@
 """Mixtures of experts with MXFP4 weights: the grouped product, and gpt-oss's whole layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from cuquant import checks
 from cuquant.arrays import INT32, INT64, UINT32, Array, Shape, Spec
 from cuquant.cuda import moe as gpu
-from cuquant.formulas import Activation, checked_clamp
+from cuquant.formulas import Activation, Clamp, checked_clamp
 from cuquant.interop import call_one
 from cuquant.op import Op, Operand
-from cuquant.ops.activation_ops import gated
 from cuquant.ops.matmul import (
     Product,
     X,
@@ -25,6 +25,19 @@ __all__ = ["mxfp4_moe", "mxfp4_moe_matmul"]
 
 MOST_EXPERTS = 1024
 MOST_PAIRS = 2**31 - 2**20  # of a token and a slot; kernels count them in 32 bits
+
+
+class Gate(NamedTuple):
+    """The settings of the `clamped_swiglu` between an expert's two products."""
+
+    limit: float
+    alpha: float
+    linear_offset: float
+    interleave: int
+
+    @property
+    def activation(self) -> Activation:
+        return Activation("silu", self.interleave, Clamp(*self[:3]))
 
 
 def _expert_shape(weight: Spec, scales: Spec, name: str) -> Shape:
@@ -58,7 +71,7 @@ def _grouped_product(
 
 
 def _layer(
-    gate: Activation,
+    gate: Gate,
     x: Spec,
     indices: Spec,
     routing_weights: Spec,
@@ -89,7 +102,7 @@ def _layer(
         )
     check_bias("gate_up_bias", gate_up_bias, experts, 2 * hidden)
     check_bias("down_bias", down_bias, experts, depth)
-    if gate.interleave and hidden % gate.interleave:
+    if gate.interleave < 0 or (gate.interleave and hidden % gate.interleave):
         raise ValueError(
             f"interleave must be 0 or divide the hidden width, {hidden}, not {gate.interleave}"
         )
@@ -214,7 +227,8 @@ def mxfp4_moe(
     array ``[T, K]``
     """
     name = "mxfp4_moe"
-    gate = gated(name, "silu", interleave, checked_clamp(name, limit, alpha, linear_offset))
+    clamp = checked_clamp(name, limit, alpha, linear_offset)
+    gate = Gate(*clamp, checks.integer(name, "interleave", interleave))
     weights = (*_expert_parts("gate_up", gate_up), *_expert_parts("down", down))
     operands = (x, indices, routing_weights, *weights, gate_up_bias, down_bias)
     return call_one(MOE, gate, operands, out)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cuquant.arrays import FLOAT32, FLOAT64, DType
-from cuquant.formulas import Activation
 from cuquant.reference import activations
 from cuquant.reference.elements import round_once
 from cuquant.reference.matmul import BLOCK, product
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
+    from cuquant.ops.moe import Gate
 
 
 def _grouped_product(
@@ -47,7 +47,7 @@ def moe_matmul(
 
 
 def moe(
-    gate: Activation,
+    gate: "Gate",
     x: np.ndarray,
     indices: np.ndarray,
     routing_weights: np.ndarray,
@@ -59,7 +59,7 @@ def moe(
     down_bias: np.ndarray | None,
 ) -> tuple[np.ndarray]:
     both = _grouped_product(x, indices, gate_up, gate_up_scales, gate_up_bias, False, x.dtype)
-    (hidden,) = activations.forward(gate, both, None)
+    (hidden,) = activations.forward(gate.activation, both, None)
     slots = _grouped_product(hidden, indices, down, down_scales, down_bias, False, FLOAT32)
     weights = np.where((indices >= 0) & (indices < len(down)), routing_weights.astype(FLOAT64), 0)
     return (round_once((slots * weights[..., None]).sum(axis=1), x.dtype),)
