@@ -82,7 +82,7 @@ def choose(device: Device, problem: Problem, tokens: int | None = None) -> Decod
     """`tokens` fixes the tokens of a tile, for pairs that are sorted already."""
     few = 8 if problem.experts is None else MOST_UNSORTED_PAIRS
     if problem.tokens <= few and not problem.transpose:
-        width = 2 if problem.tokens <= 2 else 4 if problem.tokens <= 4 else 8
+        width = 4 if problem.tokens <= 4 else 8
         return DecodeTiling(width, 8, 1, 3, width < 8, 512)
     load = ceil_div(problem.tokens, problem.experts or 1)
     width = tokens or (
