@@ -37,8 +37,9 @@ def encode(boxes: Boxes, address: int) -> bytes:
 
     cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # gives a new thread its context
     pitch = boxes.columns * boxes.item_bytes
+    box_bytes = boxes.box_columns * boxes.item_bytes
     status, encoded = driver.cuTensorMapEncodeTiled(
-        driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.item_bytes}"],
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.item_bytes}"),
         3,
         address,
         [driver.cuuint64_t(length) for length in (boxes.columns, boxes.rows, boxes.layers)],
@@ -46,8 +47,8 @@ def encode(boxes: Boxes, address: int) -> bytes:
         [driver.cuuint32_t(length) for length in (boxes.box_columns, boxes.box_rows, 1)],
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{boxes.box_columns * boxes.item_bytes}B"],
-        driver.CUtensorMapL2promotion[PROMOTION],
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
+        getattr(driver.CUtensorMapL2promotion, PROMOTION),
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if status:

@@ -11,7 +11,7 @@
 
 constexpr int kBlock = 32;  // weights under one scale
 constexpr int kBlockBytes = 16;
-constexpr u32 kUnitScale = 127;
+constexpr int kUnitScale = 127;
 constexpr u32 kTwice = 0x00010001;  // times a 16-bit value, gives a pair of it
 
 struct Weights {
