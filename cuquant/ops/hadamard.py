@@ -66,15 +66,29 @@ def _results(
 def _reference(
     options: HadamardOptions, x: np.ndarray, signs: np.ndarray | None, scale: np.ndarray | None
 ) -> tuple[np.ndarray]:
-    factor = options.scale if scale is None else checks.finite("hadamard", "scale", float(scale))
-    rounded = float(FLOAT32.type(factor))
-    return (host.hadamard(x, rounded, options.axis, options.block, signs, options.transpose),)
+    factor = float(FLOAT32.type(options.scale if scale is None else scale))
+    return (host.hadamard(x, factor, options.axis, options.block, signs, options.transpose),)
 
 
-_SIGNS = Operand(
-    "signs", (*VALUE_DTYPES, FLOAT64, INT8, INT32, INT64), optional=True, small=True, alignment=1
+def _check_signs(signs: np.ndarray) -> None:
+    wrong = np.abs(signs) != 1
+    if wrong.any():
+        at = int(wrong.argmax())
+        raise ValueError(f"signs must be 1 or -1, and signs[{at}] is {signs.flat[at]}")
+
+
+def _check_scale(scale: np.ndarray) -> None:
+    if not (np.abs(scale.astype(FLOAT64)) <= checks.FLOAT32_MAX).all():
+        raise ValueError(f"scale must be finite in float32, not {scale}")
+
+
+_FLOATS = (*VALUE_DTYPES, FLOAT64)
+_SCALE = Operand(
+    "scale", _FLOATS, optional=True, small=True, alignment=1, check_values=_check_scale
 )
-_SCALE = Operand("scale", (*VALUE_DTYPES, FLOAT64), optional=True, small=True, alignment=1)
+_SIGNS = _SCALE._replace(
+    name="signs", dtypes=(*_FLOATS, INT8, INT32, INT64), check_values=_check_signs
+)
 HADAMARD = Op(
     "hadamard", (Operand("x", reusable=True), _SIGNS, _SCALE), _results, _reference, gpu.hadamard
 )
@@ -126,7 +140,7 @@ def hadamard(
     >>> hadamard([4.0, 0.0, 0.0, 2.0], 0.5).tolist()
     [3.0, 1.0, 1.0, 3.0]
     """
-    is_array = type(scale) is not float and hasattr(scale, "shape") and not np.isscalar(scale)
+    is_array = not isinstance(scale, float | int | np.generic) and hasattr(scale, "shape")
     options = HadamardOptions(
         1.0 if is_array else checks.finite("hadamard", "scale", scale),
         checks.integer("hadamard", "axis", axis),

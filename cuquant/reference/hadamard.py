@@ -7,16 +7,6 @@ from cuquant.arrays import FLOAT64, next_power_of_two
 RADIX = 64  # the widest factor applied at once, as a matrix product
 
 
-def is_negative(signs: np.ndarray) -> np.ndarray:
-    """Where host `signs` are -1, once all are known to be 1 or -1."""
-    negative = signs == -1
-    wrong = ~negative & (signs != 1)
-    if wrong.any():
-        at = int(wrong.argmax())
-        raise ValueError(f"hadamard: signs must be 1 or -1, and signs[{at}] is {signs[at]}")
-    return negative
-
-
 def _matrix(size: int) -> np.ndarray:
     """Sylvester's: an entry is -1 where its row and column share an odd number of bits."""
     index = np.arange(size)
@@ -45,7 +35,7 @@ def hadamard(
 ) -> np.ndarray:
     moved = np.moveaxis(np.atleast_1d(x), axis, -1)
     length = block or moved.shape[-1]
-    flips = 1.0 if signs is None else np.where(is_negative(signs)[:length], -1.0, 1.0)
+    flips = 1.0 if signs is None else signs[:length].astype(FLOAT64)
     if not x.size:
         return x.copy()
     runs = np.zeros((x.size // length, next_power_of_two(length)), FLOAT64)

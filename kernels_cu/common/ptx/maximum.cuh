@@ -1,0 +1,15 @@
+// The larger of each half of two pairs of 16-bit values. As in fmaxf, a number beats NaN.
+#pragma once
+
+#include <common/types.cuh>
+
+template <class T>
+DEVICE u32 larger_pairs(u32 a, u32 b) {
+  u32 larger;
+  if constexpr (kSame<T, f16>) {
+    asm("max.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  } else {
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+  }
+  return larger;
+}

@@ -1,0 +1,75 @@
+// The stages of the Hadamard transform, in float32. Stage b replaces each two values whose indices
+// differ only in bit b with their sum and their difference. Bits 0 to 2 lie within a vector, and
+// bits 3 to 7 across the lanes of a warp, which must all call.
+#pragma once
+
+#include <common/ptx/exact.cuh>
+#include <common/ptx/mma.cuh>
+#include <common/vector.cuh>
+
+constexpr int kVectorBits = 3;
+constexpr int kWarpBits = 8;
+
+DEVICE void butterfly(float& low, float& high) {
+  const float sum = exact_add(low, high);
+  high = exact_sub(low, high);
+  low = sum;
+}
+
+// Stages kFirst up to kEnd, which is left out.
+template <int kFirst, int kEnd>
+DEVICE Floats warp_stages(Floats values) {
+  static_assert(kEnd <= kWarpBits);
+#pragma unroll
+  for (int bit = kFirst; bit < kEnd; ++bit) {
+    if (bit < kVectorBits) {
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        if (!(i >> bit & 1)) butterfly(values[i], values[i | 1 << bit]);
+      }
+    } else {
+      const int distance = (1 << bit) / kVector;
+      const float sign = lane_index() & distance ? -1.0f : 1.0f;
+      values = values.map([&](float value) {
+        return exact_fma(value, sign, __shfl_xor_sync(kAllLanes, value, distance));
+      });
+    }
+  }
+  return values;
+}
+
+// Stages 0 to 4 of 16-bit values. Tensor cores multiply them by 1 or -1 exactly and sum in float32.
+//
+// Four lanes hold 32 values, and as they stand these are two rows of an `mma` operand, which bit 1
+// tells apart. Bits 0, 2, 3 and 4 are the depth. Each of two products gives half the results, one
+// value of bit 2, back in the lanes where they belong.
+template <class T>
+DEVICE Floats five_stages(Vector<T> vector) {
+  constexpr u32 kBothSigns = 0x80008000;
+  const int column = lane_index() / 4;
+  const int shared_bits = lane_index() % 4 & column / 2;
+  const float sign = shared_bits == 1 || shared_bits == 2 ? -1.0f : 1.0f;
+  const u32 entries = pack_pair<T>(sign, column % 2 ? -sign : sign);
+
+  Floats values;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float sums[4] = {};
+    mma_16x8x16<T>(sums, vector.bits.word, {entries, half ? entries ^ kBothSigns : entries});
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      values[4 * half + i] = sums[i];
+    }
+  }
+  return warp_stages<1, 2>(values);
+}
+
+// As warp_stages, from the values as they were loaded, by the fastest way.
+template <int kFirst, int kEnd, class T>
+DEVICE Floats first_stages(Vector<T> vector) {
+  if constexpr (!Vector<T>::kWide && kFirst == 0 && kEnd >= 5) {
+    return warp_stages<5, kEnd>(five_stages(vector));
+  } else {
+    return warp_stages<kFirst, kEnd>(vector.floats());
+  }
+}

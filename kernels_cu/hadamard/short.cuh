@@ -1,0 +1,65 @@
+// Transforms of up to 256 values, which need only a warp, for the drivers to run. Fragments must
+// stand in lanes as their columns do in a block of 2^kBits.
+#pragma once
+
+#include <hadamard/butterflies.cuh>
+#include <hadamard/factors.cuh>
+#include <sinks.cuh>
+
+struct LaneFactors {
+  u32 signs;
+  float scale;
+};
+
+template <int kBits, class Factors>
+DEVICE LaneFactors factors_of_lane(const Factors& factors) {
+  return {factors.signs.eight(lane_index() * kVector % (1 << kBits)), factors.scale()};
+}
+
+// A source: an array, transformed along its rows.
+template <class T, int kBits, class Factors>
+struct Hadamard {
+  using Value = T;
+  static constexpr int kRuns = 1;
+
+  struct Loaded {
+    Vector<T> values;
+    LaneFactors lane;
+  };
+
+  const T* array;
+  Factors factors;
+
+  DEVICE Loaded load(Fragment at) const {
+    return {Vector<T>::load(array, at), factors_of_lane<kBits>(factors)};
+  }
+
+  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
+    const Floats sums = first_stages<0, kBits>(Factors::before(loaded.values, loaded.lane.signs));
+    *pieces = {Factors::template after<T>(sums, loaded.lane.signs, loaded.lane.scale), at};
+  }
+};
+
+// A sink that transforms what it hands on: behind the transposing driver, along columns. It leaves
+// the tensor cores out, so that it adds in the order that tiles.cu does for columns.
+template <class Sink, int kBits, class Factors>
+struct HadamardInto {
+  struct State {
+    typename Sink::State sink;
+    LaneFactors lane;
+  };
+
+  Sink sink;
+  Factors factors;
+
+  DEVICE State begin() const { return {sink.begin(), factors_of_lane<kBits>(factors)}; }
+  DEVICE void end(State state) const { sink.end(state.sink); }
+
+  template <class T>
+  DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
+    const LaneFactors lane = state.lane;
+    const Floats sums = warp_stages<0, kBits>(Factors::before(piece.values, lane.signs).floats());
+    const Vector<T> results = Factors::template after<T>(sums, lane.signs, lane.scale);
+    sink.put(state.sink, Piece<T>{results, piece.at}, held);
+  }
+};

@@ -1,0 +1,9 @@
+// Packs signs into a bit each. A thread makes one byte.
+#include <common/ptx/memory.cuh>
+#include <hadamard/factors.cuh>
+
+__global__ void pack_signs(ListedSigns signs, u8* packed, i64 bytes) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  await_inputs();
+  if (index < bytes) packed[index] = signs.eight(index * kVector);
+}
