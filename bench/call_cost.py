@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import cupy
@@ -57,6 +58,10 @@ def cupy_calls() -> dict[str, Callable[[], Any]]:
     q = cq.quantize(x, "mxfp4")
     return {
         "cupy.tanh": lambda: cupy.tanh(wide),
+        "gelu": lambda: cq.gelu(x),
+        "softmax": lambda: cq.softmax(x),
+        "hadamard": lambda: cq.hadamard(x, 0.0625),
+        "swiglu to mxfp8": lambda: cq.swiglu(x, quantize="mxfp8"),
         "quantize mxfp4": lambda: cq.quantize(x, "mxfp4"),
         "quantize fp8_e4m3": lambda: cq.quantize(x, "fp8_e4m3"),
         "quantize with options": lambda: cq.quantize(x, "int8", block="row"),
@@ -66,8 +71,29 @@ def cupy_calls() -> dict[str, Callable[[], Any]]:
     }
 
 
+def torch_calls() -> dict[str, Callable[[], Any]]:
+    import torch
+
+    x, bias = torch.from_dlpack(normal((4, 256))), torch.from_dlpack(normal((4,)))
+    leaf = x.clone().requires_grad_()
+    q = cq.quantize(x, "mxfp4")
+    return {
+        "torch's gelu": lambda: torch.nn.functional.gelu(x),
+        "gelu": lambda: cq.gelu(x),
+        "softmax": lambda: cq.softmax(x),
+        "hadamard": lambda: cq.hadamard(x, 0.0625),
+        "quantize mxfp4": lambda: cq.quantize(x, "mxfp4"),
+        "swiglu to mxfp8": lambda: cq.swiglu(x, quantize="mxfp8"),
+        "dequantize": lambda: cq.dequantize(q),
+        "mxfp4_matmul": lambda: cq.mxfp4_matmul(x, q, bias=bias),
+        "gelu, recording a gradient": lambda: cq.gelu(leaf),
+    }
+
+
 def main() -> None:
     report(cupy_calls())
+    if find_spec("torch"):
+        report(torch_calls())
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
         for title in ("first call, empty cache:", "first call, next process:"):

@@ -194,11 +194,11 @@ class QuantizedArray:
             details += f", axis={self.axis}"
         if self._scheme.row_scaled:
             details += ", row_scaled"
-        if self.groups is not None:
-            details += f", {spec_of(self.groups).size} groups"
-        kind = find_kind(self.data)
+        kind = find_kind(self.data)  # JAX may have put anything in place of the parts
         if kind is None or (device := kind.device(self.data)) == TRACED:
             return f"{_NAME}({details}, traced)"
+        if self.groups is not None:
+            details += f", {spec_of(self.groups).size} groups"
         return f"{_NAME}({details}, {self.nbytes:,} bytes on {device_name(device)})"
 
 

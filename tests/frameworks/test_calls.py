@@ -81,6 +81,8 @@ def test_bad_arguments_get_the_usual_errors(host_place):
         cq.mxfp4_matmul(x[:, :32], host_place.put(WEIGHT))
     with pytest.raises(ValueError, match=r"at least 2\^-126"):
         cq.quantize(x, "int8", scale=host_place.put(np.zeros((), FLOAT32)))
+    with pytest.raises(ValueError, match="signs"):
+        cq.hadamard(x, block=2, signs=host_place.put(np.array([1, 0], FLOAT32)))
 
 
 def test_delayed_scaling_keeps_its_state_in_the_framework(place):

@@ -14,16 +14,6 @@ from tests.helpers import assert_same_bits, assert_same_parts, normal
 torch = pytest.importorskip("torch")
 
 
-def compile_counting(function, **options):
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    return torch.compile(function, fullgraph=True, backend=backend, **options), graphs
-
-
 def test_the_first_call_of_a_process_may_be_compiled_and_is_compiled_once():
     script = """
 import cuquant as cq, torch
@@ -47,16 +37,16 @@ def test_token_counts_and_seeds_vary_with_no_new_graph(on_torch_cpu, dynamic):
         q = cq.swiglu(y.detach(), quantize=cq.Quantizer("nvfp4", rounding="stochastic", seed=seed))
         return cq.geglu(y) + cq.dequantize(q)
 
-    compiled, graphs = compile_counting(function, dynamic=dynamic)
-    for tokens in (6, 5, 4):
+    def both_passes(run, tokens):
         x, grad = on_torch_cpu.put((X[:tokens], GRAD[:tokens, :32]))
-        rest = indices[:tokens].clone(), routing[:tokens].clone(), 100 + tokens
-        got, want = (
-            on_torch_cpu.pull_back(lambda x, run=run, rest=rest: run(x, *rest), [x], grad)
-            for run in (compiled, function)
-        )
-        assert_same_results(got, want)
-    assert len(graphs) == (1 if dynamic else 2)
+        others = indices[:tokens].clone(), routing[:tokens].clone(), 100 + tokens
+        return on_torch_cpu.pull_back(lambda x: run(x, *others), [x], grad)
+
+    compiled = on_torch_cpu.compile(function, dynamic=dynamic)
+    for tokens in (6,) if dynamic else (6, 5):
+        both_passes(compiled, tokens)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_results(both_passes(compiled, 4), both_passes(function, 4))
 
 
 def test_a_changed_setting_takes_effect(on_torch_cpu):
