@@ -39,7 +39,7 @@ class Operand(NamedTuple):
             spelling = "ml_dtypes.bfloat16" if best == BFLOAT16 else f"numpy.{best}"
             raise TypeError(
                 f"{self.name} must be {either(self.dtypes)}, not {spec.dtype}; "
-                f"convert it with {self.name}.astype({spelling})"
+                f"convert it with {self.name}.astype({spelling}), or .to(torch.{best})"
             )
 
 

@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
 from cuquant import gradients
-from cuquant.arrays import HOST, UINT32, Array, DType, Layout
+from cuquant.arrays import HOST, INT64, UINT32, UINT64, Array, DType, Layout
 from cuquant.interop import KINDS, jax_tree  # noqa: F401  (it registers QuantizedArray)
 from cuquant.interop.jax_primitive import PRIMITIVE, Call, present, spread
 from cuquant.interop.kind import TRACED, Framework
@@ -49,7 +49,7 @@ class JaxKind(Framework):
         arrays = [_narrowed(array) if isinstance(array, np.ndarray) else array for array in arrays]
         specs = tuple(None if array is None else self.spec(array) for array in arrays)
         call = Call(op, options, specs, op.result_specs(options, specs))
-        arrays = [_as_words(array) for array in present(arrays)]
+        arrays = _varying_alike([_as_words(array) for array in present(arrays)])
         variables = {at: value for at, value in enumerate(operands) if isinstance(value, Variable)}
         if op in gradients.RULES and any(isinstance(array, Tracer) for array in arrays):
             return [_differentiable(call, variables, *arrays)]
@@ -122,7 +122,7 @@ def _narrowed(array: np.ndarray) -> np.ndarray:
 
 
 def _is_seed(array: Array) -> bool:
-    return isinstance(array, np.ndarray) and not array.ndim and array.dtype.kind in "iu"
+    return isinstance(array, np.ndarray) and not array.ndim and array.dtype in (INT64, UINT64)
 
 
 def _as_words(array: Array) -> Array:
@@ -130,8 +130,25 @@ def _as_words(array: Array) -> Array:
     return array.reshape(1).view(UINT32) if _is_seed(array) else array
 
 
+def _varying_alike(arrays: Sequence[Array], *others: Array) -> list[Array]:
+    """Under `shard_map`, mark each array as differing between devices wherever any other does.
+
+    JAX needs that to sum the gradient of a shared operand, such as a bias, over the devices.
+    """
+
+    def axes_of(array: Array) -> frozenset[str]:
+        is_traced = isinstance(array, Tracer)
+        return jax.typeof(array).manual_axis_type.varying if is_traced else frozenset()
+
+    axes = frozenset().union(*map(axes_of, [*arrays, *others]))
+    return [
+        jax.lax.pcast(array, tuple(new), to="varying") if (new := axes - axes_of(array)) else array
+        for array in arrays
+    ]
+
+
 def _run(call: Call, variables: dict[int, Variable], arrays: Sequence[Array]) -> list[Array]:
-    outputs = PRIMITIVE.bind(*arrays, call=call)
+    outputs = _varying_alike(PRIMITIVE.bind(*arrays, call=call), *arrays)
     if variables:
         _refuse_traced_state(outputs)
     for slot in reversed(call.op.mutated_slots(call.operands)):

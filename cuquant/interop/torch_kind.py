@@ -22,16 +22,17 @@ class TorchKind(TorchArrays):
         if operands[0].dtype == torch.float32:
             operands = _autocast(op, operands)
 
-        needs_gradient = is_unusual = False
+        needs_gradient = False
+        is_unusual = is_compiling = is_dynamo_compiling()
         for array in operands + outs:
             if array is not None and isinstance(array, torch.Tensor):
                 needs_gradient |= array.requires_grad
-                is_unusual |= type(array) not in PLAIN_TYPES
+                is_unusual = is_unusual or type(array) not in PLAIN_TYPES or array.is_neg()
         needs_gradient = needs_gradient and torch.is_grad_enabled()
         if needs_gradient and (outs or op.quantizes):
             raise gradients.dropped_by_codes(op) if op.quantizes else _dropped_by_out(op)
 
-        if is_dynamo_compiling():
+        if is_compiling:
             results = dispatch(op, options, operands)
         elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             results = TransformedCall.apply(op, options, *operands)

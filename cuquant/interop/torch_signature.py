@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from cuquant import __version__
 from cuquant.arrays import Array
@@ -24,6 +23,8 @@ _INT64_END = 2**63
 
 
 def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[int], list[Array]]:
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # too slow for eager users
+
     # The version keeps torch from reusing a backward graph that it cached under another.
     words = [__version__, op.key]
     integers: list[int] = []

@@ -33,7 +33,7 @@ def test_the_same_kind_comes_out_with_the_same_bits(place, name):
 def test_any_shape_and_dtype(host_place, shape, dtype):
     def function(x):
         q = cq.quantize(x, "nvfp4")
-        return q, cq.dequantize(q), cq.silu(x)
+        return q, cq.dequantize(q), cq.silu(x), cq.prune(x, np.uint8(1))
 
     x = normal(shape, dtype)
     assert_same_results(function(host_place.put(x)), function(x))

@@ -1,5 +1,6 @@
 """What is particular to JAX: pytrees, its other transformations, and what it cannot do."""
 
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import cuquant as cq
 from cuquant.interop import to_host
 from tests.frameworks.calls import DOWN, GRAD, INDICES, LAYER, WEIGHT, X, assert_same_results
 from tests.helpers import assert_same_bits, assert_same_parts, normal
+from tests.test_docs import ROOT
 
 jax = pytest.importorskip("jax")
 
@@ -67,6 +69,25 @@ def test_vmap(on_jax):
     assert_same_parts(rows, cq.quantize(X.T, "mxfp4"))
     slopes = jax.vmap(jax.grad(lambda row: cq.silu(row).sum()))(x)
     assert_same_bits(slopes, cq.silu_backward(jax.numpy.ones_like(x), x))
+
+
+def test_shard_map_sums_a_shared_bias_gradient_over_the_devices():
+    script = """
+import jax, numpy as np, cuquant as cq
+from tests.frameworks.calls import BIAS, WEIGHT, X
+jax.config.update("jax_num_cpu_devices", 2)
+mesh, rows = jax.sharding.Mesh(jax.devices("cpu"), "rows"), jax.P("rows")
+def layer(x, bias):
+    return cq.gelu(cq.mxfp4_matmul(x, WEIGHT, bias=bias))
+def gradients(layer):
+    loss = lambda x, bias: layer(x, bias).sum()
+    return jax.jit(jax.grad(loss, (0, 1)))(X, BIAS.astype(np.float32))
+sharded = jax.shard_map(layer, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+for got, want in zip(gradients(sharded), gradients(layer)):
+    np.testing.assert_allclose(np.float32(got), np.float32(want), atol=1e-5)
+"""
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, check=True)
 
 
 def test_a_traced_seed_and_scale(on_jax):

@@ -30,6 +30,8 @@ def test_views_and_out(on_torch):
     x, dense = on_torch.put((X, X[:, 1:].T.copy()))
     assert_same_bits(cq.gelu(x[:, 1:].T), cq.gelu(dense))
     assert_same_bits(cq.gelu(x[:1].expand(3, -1)), cq.gelu(x[:1].repeat(3, 1)))
+    lazily_negated = torch.complex(x.float(), x.float()).conj().imag
+    assert_same_bits(cq.gelu(lazily_negated), cq.gelu(-x.float()))
 
     padded = torch.zeros_like(x)
     out = padded[:, 1:].T
