@@ -47,23 +47,22 @@ class GpuKind(Kind):
     def call(
         self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
     ) -> Sequence[Array]:
-        addresses: list[Any] = []
-        descriptions: list[Hashable] = []
+        arrays = operands + outs
+        addresses: list[Any] = [0] * len(arrays)
+        descriptions: list[Hashable] = [None] * len(arrays)
         borrowed = []  # keeps adopted arrays alive until their kernels are queued
-        for array in operands + outs:
-            address: Any = 0
-            description = None
+        for slot, array in enumerate(arrays):
+            if array is None:
+                continue
             if isinstance(array, self.array_type):
-                address, description = self.describe(array)
-            if description is None and array is not None:
-                array = as_argument(op, len(addresses), array)
+                addresses[slot], descriptions[slot] = self.describe(array)
+            if descriptions[slot] is None:
+                array = as_argument(op, slot, array)
                 if isinstance(array, np.ndarray):
-                    address, description = array, layout_of(array)
+                    addresses[slot], descriptions[slot] = array, layout_of(array)
                 else:
                     borrowed.append(self.adopt(array))
-                    address, description = self.describe(borrowed[-1])
-            addresses.append(address)
-            descriptions.append(description)
+                    addresses[slot], descriptions[slot] = self.describe(borrowed[-1])
 
         program = prepare(self, op, options, *descriptions)
         if outs:

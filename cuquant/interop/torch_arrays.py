@@ -1,16 +1,18 @@
 """torch tensors as memory, on torch's current stream and allocator. No gradient is kept here."""
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
-from cuquant.arrays import HOST, UINT8, VECTOR_BYTES, Array, DType, Layout, Spec
+from cuquant.arrays import HOST, UINT8, VECTOR_BYTES, Array, DType, Layout, Shape, Spec
 from cuquant.compiling import is_compiling
 from cuquant.cuda.program import Gpu, Program
-from cuquant.interop.gpu_kind import GpuKind
+from cuquant.interop.gpu_kind import CACHED_PROGRAMS, GpuKind
 from cuquant.interop.kind import TRACED, Framework
 from cuquant.interop.numpy_arrays import NUMPY
 from cuquant.op import Op
@@ -27,6 +29,17 @@ TORCH_DTYPES = {np.dtype(getattr(ml_dtypes, name, name)): getattr(torch, name) f
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _NUMPY_DTYPES[torch.float4_e2m1fn_x2] = UINT8  # two codes to a byte, in our order
 _INTEGERS = {1: torch.int8, 2: torch.int16}  # by size, to carry the types that NumPy lacks
+
+# How torch's own compiled code allocates, in a third of the time of torch.empty.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+
+
+@lru_cache(maxsize=CACHED_PROGRAMS)
+def _dense(spec: Spec) -> tuple[Shape, Shape, Any]:
+    """The shape, the strides in elements and the dtype of a new tensor."""
+    lengths = [max(length, 1) for length in spec.shape]
+    steps = tuple(prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
+    return spec.shape, steps, TORCH_DTYPES[spec.dtype]
 
 
 def numpy_dtype(dtype: Any) -> DType:
@@ -73,15 +86,19 @@ class TorchArrays(GpuKind, Framework):
         return open_gpu(device)
 
     def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
-        tensor = like.new_empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
+        shape, steps, dtype = _dense(spec)
+        if like.get_device() == torch._C._cuda_getDevice():
+            tensor = _empty_on_current_gpu(shape, steps, dtype)
+        else:
+            tensor = like.new_empty(shape, dtype=dtype)
         return tensor, tensor.data_ptr()
 
     def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
         # torch.cuda.current_stream() builds an object, which takes longer than a launch.
         stream = torch._C._cuda_getCurrentRawStream(like.get_device())
         if program.scratch_bytes:
-            scratch = like.new_empty(program.scratch_bytes, dtype=torch.uint8)
-            program.run(addresses, scratch.data_ptr(), stream)
+            _held, scratch = self.empty(Spec((program.scratch_bytes,), UINT8), like)
+            program.run(addresses, scratch, stream)
         else:
             program.run(addresses, 0, stream)
 

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from cuquant import gradients
 from cuquant.arrays import FLOAT32, VALUE_DTYPES, Array
+from cuquant.interop.gpu_kind import GpuKind
 from cuquant.interop.torch_arrays import PLAIN_TYPES, TENSORS, TorchArrays
 from cuquant.interop.torch_autograd import Call
 from cuquant.interop.torch_operator import TransformedCall, dispatch
@@ -19,7 +20,8 @@ class TorchKind(TorchArrays):
     def call(
         self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
     ) -> Sequence[Array]:
-        if operands[0].dtype == torch.float32:
+        x = operands[0]
+        if x.dtype == torch.float32:
             operands = _autocast(op, operands)
 
         needs_gradient = False
@@ -36,10 +38,12 @@ class TorchKind(TorchArrays):
             results = dispatch(op, options, operands)
         elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             results = TransformedCall.apply(op, options, *operands)
-        elif is_unusual or operands[0].is_meta or _is_watched():
+        elif is_unusual or x.is_meta or _is_watched():
             results = dispatch(op, options, operands)
         elif needs_gradient:
             return Call.apply(op, options, *operands)
+        elif x.is_cuda and not outs:
+            return GpuKind.call(TENSORS, op, options, operands, outs)
         else:
             return TENSORS.call(op, options, operands, outs)
         for out, result in zip(outs, results, strict=False):

@@ -16,7 +16,7 @@ from cuquant.cuda.plan import Plan
 from cuquant.cuda.sinks import Quantization
 from cuquant.delayed import DelayedScaling
 from cuquant.formats import FORMATS
-from cuquant.interop import as_array, call, spec_of
+from cuquant.interop import as_array, call, find_kind, kind_of
 from cuquant.op import Op
 from cuquant.quantized import PART_NAMES, QuantizedArray
 from cuquant.quantizer import QUANTIZER_OPERANDS, Quantizer, Recipe
@@ -80,8 +80,11 @@ class Quantizing:
         """The `QuantizedArray`, then the op's other results."""
         name = self.op.name
         chosen = as_quantizer(name, quantizer)
-        x = as_array(name, self.op.operands[0].name, operands[0])
-        recipe, spec = chosen._recipe, spec_of(x)
+        x = operands[0]
+        if (kind := find_kind(x)) is None:
+            x = as_array(name, self.op.operands[0].name, x)
+            kind = kind_of(x)
+        recipe, spec = chosen._recipe, kind.spec(x)
         if self._reshape is not None:
             spec = Spec(self._reshape(options, spec.shape), spec.dtype)
         outs = () if out is None else _parts_of_out(name, out, recipe, spec)

@@ -1,5 +1,7 @@
 """A framework and a device, behind the few verbs that shared tests need."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -35,7 +37,8 @@ class Torch(Place):
         self.sigmoid, self.silu, self.relu = torch.sigmoid, functional.silu, torch.relu
         self.softmax = torch.softmax
         self.gelu = lambda x, tanh: functional.gelu(x, approximate="tanh" if tanh else "none")
-        torch.compiler.reset()
+        if "torch._dynamo" in sys.modules:  # importing it takes seconds
+            torch.compiler.reset()
 
     def _put(self, array):
         if array.dtype == BFLOAT16:

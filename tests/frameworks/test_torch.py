@@ -1,5 +1,6 @@
 """What is particular to torch: autograd's corners, autocast, checkpoints, streams and graphs."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -150,6 +151,7 @@ def test_results_use_torchs_memory_alone(on_torch_gpu):
 
     x = on_torch_gpu.put(normal((1024, 1024)))
     pool = cupy.get_default_memory_pool()
+    gc.collect()
     pool.free_all_blocks()
     theirs, ours = pool.total_bytes(), torch.cuda.memory_allocated()
     y = cq.gelu(x.T)  # needs scratch
