@@ -6,13 +6,19 @@ from typing import Any
 
 
 def is_compiling() -> bool:
-    """While it is, callers keep away from caches and NumPy calls, which it cannot follow."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    """While it is, callers keep away from caches, NumPy calls and `sys.modules`."""
+    return False
+
+
+# torch.compile reads this in the function's place. Asking torch itself would mean finding it in
+# sys.modules, which the compiler then walks while its own imports change it.
+is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` kept from torch.compile, which would put its own arithmetic in NumPy's place."""
-    if "torch._dynamo" not in sys.modules:
-        return function
-    return sys.modules["torch"].compiler.disable(function)
+    if is_compiling() or "torch._dynamo" in sys.modules:
+        import torch
+
+        return torch.compiler.disable(function)
+    return function

@@ -21,9 +21,8 @@ def call(
 ) -> Sequence[Array]:
     """Run `op` where its first operand is. `outs` stand for its first results."""
     if is_compiling():
-        if not _derives(type(operands[0]), "torch", "Tensor"):
-            return untraced(call)(op, options, operands, outs)
-        return kind_of(operands[0]).call(op, options, operands, outs)
+        tensors = _kind_if_tensor(operands[0])
+        return (untraced(call) if tensors is None else tensors.call)(op, options, operands, outs)
     kind = KINDS.get(type(operands[0]))
     if kind is None:
         lead = as_array(op.name, op.operands[0].name, operands[0], op.operands[0].dtypes[0])
@@ -38,12 +37,18 @@ def call_one(op: Op, options: Any, operands: tuple[Array, ...], out: Array | Non
 
 def find_kind(array: object) -> Kind | None:
     if is_compiling():
-        # A trace that read KINDS would be thrown away whenever another kind was first used.
-        return _load_kind(type(array))
+        return _kind_if_tensor(array) or untraced(find_kind)(array)
     kind = KINDS.get(type(array))
     if kind is None and (kind := _load_kind(type(array))):
         KINDS[type(array)] = kind
     return kind
+
+
+def _kind_if_tensor(array: object) -> Kind | None:
+    """For torch.compile. A graph that read KINDS would be thrown away whenever it grew."""
+    from cuquant.interop.torch_kind import TORCH
+
+    return TORCH if isinstance(array, TORCH.array_type) else None
 
 
 def _load_kind(array_type: type) -> Kind | None:

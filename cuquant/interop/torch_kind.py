@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from cuquant import gradients
 from cuquant.arrays import FLOAT32, VALUE_DTYPES, Array
+from cuquant.compiling import is_compiling
 from cuquant.interop.gpu_kind import GpuKind
 from cuquant.interop.torch_arrays import PLAIN_TYPES, TENSORS, TorchArrays
 from cuquant.interop.torch_autograd import Call
@@ -25,7 +25,7 @@ class TorchKind(TorchArrays):
             operands = _autocast(op, operands)
 
         needs_gradient = False
-        is_unusual = is_compiling = is_dynamo_compiling()
+        is_unusual = compiling = is_compiling()
         for array in operands + outs:
             if array is not None and isinstance(array, torch.Tensor):
                 needs_gradient |= array.requires_grad
@@ -34,7 +34,7 @@ class TorchKind(TorchArrays):
         if needs_gradient and (outs or op.quantizes):
             raise gradients.dropped_by_codes(op) if op.quantizes else _dropped_by_out(op)
 
-        if is_compiling:
+        if compiling:
             results = dispatch(op, options, operands)
         elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
             results = TransformedCall.apply(op, options, *operands)

@@ -21,7 +21,7 @@ function = lambda x: cq.dequantize(cq.relu(x, quantize="mxfp4"))
 compiled = torch.compile(function, fullgraph=True, backend="eager")
 x = torch.tensor([-1.0, 6.0])
 compiled(x)
-function(x), function(x.numpy())
+function(x), function(x.numpy()), __import__("wave")
 with torch.compiler.set_stance("fail_on_recompile"):
     print(compiled(x).tolist())
 """
