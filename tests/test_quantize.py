@@ -117,12 +117,15 @@ def test_every_block(kernels, block):
 
 LONGEST_HELD = drivers.MAX_THREADS * drivers.HELD_FRAGMENTS * drivers.VECTOR
 EDGES = [8, 32, drivers.WARP_VALUES, 512, 8192, 16384, LONGEST_HELD // 2, LONGEST_HELD]
+EDGES += [LONGEST_HELD * drivers.MAX_CLUSTER // 2, LONGEST_HELD * drivers.MAX_CLUSTER]
 
 
 @pytest.mark.parametrize("width", [edge + step for edge in EDGES for step in (0, 1)])
-def test_rows_on_both_sides_of_each_threshold(kernels, width):
+def test_rows_on_both_sides_of_each_threshold(any_kernels, width):
     for dtype in (BFLOAT16, FLOAT32) if width > 16384 else (BFLOAT16,):
-        check(kernels, varied((3, width), dtype), cq.Quantizer("fp8_e4m3", block="row"), False)
+        x = varied((3, width), dtype)
+        x[1, -1] = x[2, 0] = 30000
+        check(any_kernels, x, cq.Quantizer("fp8_e4m3", block="row"), False)
 
 
 @pytest.mark.parametrize("size", [routing.ONE_BLOCK_VALUES, routing.ONE_BLOCK_VALUES + 16])

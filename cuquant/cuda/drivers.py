@@ -8,7 +8,7 @@ import numpy as np
 from cuquant.arrays import DType, Shape, Spec, ceil_div, next_power_of_two, round_up
 from cuquant.cuda import slots
 from cuquant.cuda.params import Buffer, Derived, Struct, TemplateArgument, divider, instance, struct
-from cuquant.cuda.plan import WARP, Kernel, Plan, matrix_of
+from cuquant.cuda.plan import WARP, Device, Kernel, Plan, matrix_of
 
 VECTOR = 8  # values in a fragment
 WARP_VALUES = WARP * VECTOR
@@ -20,6 +20,8 @@ STREAM_WORDS = 16  # that a thread has in flight
 STREAM_UNROLL = 4  # at most
 TEAM_THREADS = 256  # preferred, so that several blocks overlap on a multiprocessor
 MAX_THREADS = 512  # more would leave a thread 64 registers, and it would spill
+SPREAD_THREADS = 512  # a team of more is spread over a cluster
+MAX_CLUSTER = 8
 HELD_WORDS = 32  # that a thread holds of a row
 HELD_FRAGMENTS = 8  # at most
 
@@ -98,9 +100,10 @@ def _most_held(source: Source) -> int:
     return min(max(HELD_WORDS // next_power_of_two(source.words), 1), HELD_FRAGMENTS)
 
 
-def longest_held_row(source: Source) -> int:
+def longest_held_row(device: Device, source: Source) -> int:
     """The most yielded values that `rows` can hold under one scale."""
-    return MAX_THREADS * _most_held(source) * VECTOR * source.runs
+    blocks = MAX_CLUSTER if device.has_clusters else 1
+    return blocks * MAX_THREADS * _most_held(source) * VECTOR * source.runs
 
 
 def rows(plan: Plan, source: Source, sink: Struct, length: int | None = None) -> None:
@@ -111,16 +114,30 @@ def rows(plan: Plan, source: Source, sink: Struct, length: int | None = None) ->
     held = min(4 if fragments > 2 * WARP else 2, _most_held(source))
     while held * 2 <= _most_held(source) and fragments > held * TEAM_THREADS:
         held *= 2
-    team = round_up(ceil_div(fragments, held), WARP)
-    teams = max(TEAM_THREADS // team, 1)
+    threads, cluster = ceil_div(fragments, held), 1
+    if plan.device.has_clusters and threads > SPREAD_THREADS:
+        cluster = min(ceil_div(threads, TEAM_THREADS), MAX_CLUSTER)
+    team = round_up(ceil_div(threads, cluster), WARP)
+    teams = max(TEAM_THREADS // team, 1) if cluster == 1 else 1
     per_row = ceil_div(width, length)
     shape = struct(
-        "RowsShape", rows=count, width=width, per_row=divider(per_row), length=np.int32(length)
+        "RowsShape",
+        rows=count,
+        width=width,
+        per_row=divider(per_row),
+        length=np.int32(length),
+        cluster=np.uint32(cluster),
     )
     aligned = source.aligned and width % VECTOR == 0
     limit = TEAM_THREADS if team <= TEAM_THREADS else MAX_THREADS
-    kernel = source.kernel("rows", sink, aligned, held, limit)
-    plan.launch(kernel, ceil_div(count * per_row, teams), (team, teams), source.struct, sink, shape)
+    plan.launch(
+        source.kernel("rows", sink, aligned, held, limit, cluster > 1),
+        ceil_div(count * per_row, teams) * cluster,
+        (team, teams),
+        *(source.struct, sink, shape),
+        shared_bytes=4 * cluster * team // WARP if cluster > 1 else 0,
+        cluster=cluster,
+    )
 
 
 def _patches(batch: Shape, columns: int) -> tuple[int, Struct]:

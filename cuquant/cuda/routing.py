@@ -112,7 +112,7 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
         if isinstance(widest, int) and source.spec.size:
             drivers.rows(plan, source, sinks.sink(plan, target, held), widest)
         return None
-    if widest == "row" and 0 < target.width <= drivers.longest_held_row(source):
+    if widest == "row" and 0 < target.width <= drivers.longest_held_row(plan.device, source):
         return drivers.rows(plan, source, sinks.sink(plan, target, held))
     if widest == "tensor" and flat and source.flat and 0 < source.spec.size <= ONE_BLOCK_VALUES:
         one_row = replace(source, spec=Spec((source.spec.size,), source.spec.dtype))

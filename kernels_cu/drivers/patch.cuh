@@ -36,9 +36,14 @@ struct Patch {
   // Row i of this thread's square.
   template <bool kAligned>
   DEVICE Fragment fragment(const BatchShape& shape, int i) const {
-    const i64 row = top + square_row * kVector + i;
+    const i64 row = top + square_row * kVector;
     const i64 column = left + square_column * kVector;
-    return fragment_at<kAligned>(matrix * shape.rows + row, column, shape.width, row < shape.rows);
+    const int rows_left = min(shape.rows - row, i64(kVector));
+    Fragment at =
+        fragment_at<kAligned>(matrix * shape.rows + row, column, shape.width, i < rows_left);
+    at.row += i;
+    at.index += i * shape.width;
+    return at;
   }
 
   template <bool kAligned, class Source>

@@ -2,8 +2,9 @@
 //
 // Layout:   each row of a matrix is cut into segments of `length`, one under each scale.
 // Threads:  a team of blockDim.x threads holds one segment in registers, kHeld fragments each.
-//           A block has blockDim.y teams.
+//           A block has blockDim.y teams. With kSpread, a team is a whole cluster of blocks.
 // Needs:    teams of whole warps that cover `length`, which is the width or a multiple of 8.
+#include <common/ptx/cluster.cuh>
 #include <drivers/fragments.cuh>
 
 struct RowsShape {
@@ -11,19 +12,39 @@ struct RowsShape {
   i64 width;
   Divider segments_per_row;
   int length;
+  u32 cluster;
 };
 
-template <class Source, class Sink, bool kAligned, int kHeld, int kThreadLimit>
+// Over the threads of a cluster, which have all arrived at its barrier once. Each warp leaves its
+// peak in every block, in a word of dynamic shared memory.
+DEVICE u32 cluster_max(u32 peak, int rank, int blocks) {
+  u32* peaks = &dynamic_shared<u32>();
+  const int warps = blockDim.x / kWarp;
+  peak = lanes_max<kWarp>(peak);
+  cluster_wait();
+  if (lane_index() < blocks)
+    in_block(peaks[rank * warps + threadIdx.x / kWarp], lane_index()) = peak;
+  cluster_sync();
+  for (int warp = lane_index(); warp < blocks * warps; warp += kWarp) {
+    peak = max(peak, peaks[warp]);
+  }
+  return lanes_max<kWarp>(peak);
+}
+
+template <class Source, class Sink, bool kAligned, int kHeld, int kThreadLimit, bool kSpread>
 __global__ void __launch_bounds__(kThreadLimit) rows(Source source, Sink sink, RowsShape shape) {
-  const i64 segment = i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  const int rank = kSpread ? blockIdx.x % shape.cluster : 0;
+  const i64 segment =
+      kSpread ? blockIdx.x / shape.cluster : i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const i64 row = shape.segments_per_row.quotient(segment);
   const i64 start = (segment - row * shape.segments_per_row.divisor) * shape.length;
   const bool row_exists = row < shape.rows;
   const auto locate = [&](int i) {
-    const int offset = (i * blockDim.x + threadIdx.x) * kVector;
+    const int offset = ((rank * kHeld + i) * blockDim.x + threadIdx.x) * kVector;
     const bool inside = row_exists && offset < shape.length;
     return fragment_at<kAligned>(row, start + offset, shape.width, inside);
   };
+  if constexpr (kSpread) cluster_arrive();
   await_inputs();
 
   typename Source::Loaded loaded[kHeld];
@@ -42,12 +63,17 @@ __global__ void __launch_bounds__(kThreadLimit) rows(Source source, Sink sink, R
   for (const auto& piece : pieces) {
     peak = max(peak, piece.values.peak());
   }
-  peak = team_max(peak);
+  if constexpr (kSpread) {
+    peak = cluster_max(peak, rank, shape.cluster);
+  } else {
+    peak = team_max(peak);
+  }
 
+  const bool stores = row_exists && rank == 0 && threadIdx.x == 0;
   auto state = sink.begin();
 #pragma unroll
   for (int i = 0; i < kHeld * Source::kRuns; ++i) {
-    sink.put(state, pieces[i], Peak{peak, segment, row_exists && i == 0 && threadIdx.x == 0});
+    sink.put(state, pieces[i], Peak{peak, segment, stores && i == 0});
   }
   sink.end(state);
 }

@@ -27,8 +27,12 @@ DEVICE u32 tile_max(u32 peak, int tile_rows, int tile_columns) {
   return peak;
 }
 
+// A block loads nothing while it computes, so the more that share a multiprocessor, the better.
+template <class Source, bool kAligned>
+constexpr int kResidentBlocks = kAligned && sizeof(typename Source::Loaded) <= 16 ? 4 : 1;
+
 template <class Source, class Sink, bool kAligned>
-__global__ void __launch_bounds__(TilePatch::kThreads)
+__global__ void __launch_bounds__(TilePatch::kThreads, kResidentBlocks<Source, kAligned>)
     tiles(Source source, Sink sink, BatchShape shape, EachTile slots) {
   const TilePatch patch(shape);
   const int tile_rows = 1 << slots.row_shift;
