@@ -17,6 +17,7 @@ from cuquant.cuda.sources import digest
 
 WARMING_THREADS = 8
 WARMING_PROCESSES = 10
+COMPILING_PEERS = "compile|humming"
 
 
 def describe_run(commit: str | None) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def warm(cases: list[harness.Case], peers: list[str] | None) -> None:
         f"{case.name}\t{name}"
         for case in cases
         for name in case.peers
-        if "compile" in name and (peers is None or name in peers)
+        if re.search(COMPILING_PEERS, name) and (peers is None or name in peers)
     ]
     workers = [
         subprocess.Popen(
