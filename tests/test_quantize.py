@@ -116,11 +116,11 @@ def test_every_block(kernels, block):
 
 
 LONGEST_HELD = drivers.MAX_THREADS * drivers.HELD_FRAGMENTS * drivers.VECTOR
-EDGES = [8, 32, drivers.WARP_VALUES, 512, 8192, 16384, LONGEST_HELD // 2, LONGEST_HELD]
-EDGES += [LONGEST_HELD * drivers.MAX_CLUSTER // 2, LONGEST_HELD * drivers.MAX_CLUSTER]
+EDGES = [8, 32, drivers.WARP_VALUES, 512, LONGEST_HELD // 4, LONGEST_HELD // 2, LONGEST_HELD]
+EDGES += [LONGEST_HELD * drivers.MAX_CLUSTER // share for share in (4, 2, 1)]
 
 
-@pytest.mark.parametrize("width", [edge + step for edge in EDGES for step in (0, 1)])
+@pytest.mark.parametrize("width", [edge + step for edge in EDGES for step in (0, 1, 8)])
 def test_rows_on_both_sides_of_each_threshold(any_kernels, width):
     for dtype in (BFLOAT16, FLOAT32) if width > 16384 else (BFLOAT16,):
         x = varied((3, width), dtype)

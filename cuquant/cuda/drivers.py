@@ -20,8 +20,7 @@ STREAM_WORDS = 16  # that a thread has in flight
 STREAM_UNROLL = 4  # at most
 TEAM_THREADS = 256  # preferred, so that several blocks overlap on a multiprocessor
 MAX_THREADS = 512  # more would leave a thread 64 registers, and it would spill
-SPREAD_THREADS = 512  # a team of more is spread over a cluster
-MAX_CLUSTER = 8
+MAX_CLUSTER = 8  # blocks that a larger team is spread over
 HELD_WORDS = 32  # that a thread holds of a row
 HELD_FRAGMENTS = 8  # at most
 
@@ -45,6 +44,10 @@ class Source:
         """The rows and width that drivers walk."""
         rows, width = matrix_of(self.spec)
         return rows, width // self.runs
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.aligned and self.matrix[1] % VECTOR == 0
 
     def kernel(self, driver: str, sink: Struct, *arguments: TemplateArgument) -> Kernel:
         files = (f"drivers/{driver}.cu", self.header) if self.header else (f"drivers/{driver}.cu",)
@@ -97,7 +100,8 @@ def stream(
 
 
 def _most_held(source: Source) -> int:
-    return min(max(HELD_WORDS // next_power_of_two(source.words), 1), HELD_FRAGMENTS)
+    loads = 1 if source.is_aligned else 2  # a misaligned fragment is cut from two
+    return min(max(HELD_WORDS // next_power_of_two(loads * source.words), 1), HELD_FRAGMENTS)
 
 
 def longest_held_row(device: Device, source: Source) -> int:
@@ -115,7 +119,7 @@ def rows(plan: Plan, source: Source, sink: Struct, length: int | None = None) ->
     while held * 2 <= _most_held(source) and fragments > held * TEAM_THREADS:
         held *= 2
     threads, cluster = ceil_div(fragments, held), 1
-    if plan.device.has_clusters and threads > SPREAD_THREADS:
+    if plan.device.has_clusters and threads > TEAM_THREADS:
         cluster = min(ceil_div(threads, TEAM_THREADS), MAX_CLUSTER)
     team = round_up(ceil_div(threads, cluster), WARP)
     teams = max(TEAM_THREADS // team, 1) if cluster == 1 else 1
@@ -128,10 +132,9 @@ def rows(plan: Plan, source: Source, sink: Struct, length: int | None = None) ->
         length=np.int32(length),
         cluster=np.uint32(cluster),
     )
-    aligned = source.aligned and width % VECTOR == 0
     limit = TEAM_THREADS if team <= TEAM_THREADS else MAX_THREADS
     plan.launch(
-        source.kernel("rows", sink, aligned, held, limit, cluster > 1),
+        source.kernel("rows", sink, source.is_aligned, held, limit, cluster > 1),
         ceil_div(count * per_row, teams) * cluster,
         (team, teams),
         *(source.struct, sink, shape),
