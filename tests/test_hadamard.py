@@ -6,7 +6,7 @@ import scipy.linalg
 
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
-from cuquant.cuda import hadamard as planner
+from cuquant.cuda import hadamard_tiles
 from tests.helpers import (
     DTYPES,
     HALF_DTYPES,
@@ -87,7 +87,7 @@ def test_either_side_of_what_one_block_holds(any_kernels, power):
 def test_two_passes_in_several_chunks(any_kernels, monkeypatch, transpose):
     """With a cluster that takes more than 2^18, and on a small GPU more than 2^14."""
     length = 2**18 + 3 if any_kernels.device.has_clusters else 2**14 + 3
-    monkeypatch.setattr(planner, "CHUNK_VALUES", 2 * length)
+    monkeypatch.setattr(hadamard_tiles, "CHUNK_VALUES", 2 * length)
     check(any_kernels, normal((2, length)), signs=random_signs(length), transpose=transpose)
 
 

@@ -1,6 +1,7 @@
 """Plans what multiplies the values round a Hadamard transform: its signs and its scale."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,15 @@ from cuquant.cuda.plan import UPLOAD_BYTES, UPLOAD_THREADS, Plan, kernel
 NO_SIGNS = struct("NoSigns")
 
 
-def factors(signs: Struct, transposed: bool, scale: Struct) -> Struct:
-    scale_type = scale.type.removeprefix("Scalar<").removesuffix(">")
-    return struct("Factors", signs, transposed, scale_type, signs=signs, scale=scale)
+class Factors(NamedTuple):
+    signs: Struct
+    transposed: bool  # the signs come after the transform
+    scale: Struct  # a Scalar
+
+    @property
+    def struct(self) -> Struct:
+        arguments = (self.signs, self.transposed, self.scale)
+        return struct("Factors", *arguments, signs=self.signs, scale=self.scale)
 
 
 def constant(value: float) -> Struct:

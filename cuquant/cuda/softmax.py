@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from cuquant.arrays import FLOAT32, Shape, ceil_div, next_power_of_two, round_up
-from cuquant.checks import FLOAT32_MAX, axis_index
+from cuquant.checks import FLOAT32_MAX
 from cuquant.cuda import drivers, routing
 from cuquant.cuda.drivers import VECTOR
-from cuquant.cuda.lookahead import NO_LOOKAHEAD, lookahead
+from cuquant.cuda.on_chip import NO_LOOKAHEAD, around_axis, fused_sink, lookahead, resident_blocks
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import WARP, Device, Plan, kernel
 from cuquant.cuda.routing import Target
@@ -17,10 +17,9 @@ from cuquant.cuda.routing import Target
 if TYPE_CHECKING:
     from cuquant.ops.softmax import SoftmaxOptions
 
-REGISTERS = 65536  # of a multiprocessor
 HELD_WORDS = 64  # at most, that a thread holds of a row
 HELD_VECTORS = 8  # at most
-SPARE_WORDS = 32  # that a thread needs besides
+SPARE_REGISTERS = 32  # that a thread needs besides
 LANES_THREADS = 128  # in a block whose teams are runs of lanes
 BLOCK_THREADS = 256  # preferred, so that several blocks overlap on a multiprocessor
 MAX_THREADS = 512
@@ -85,24 +84,19 @@ def softmax_backward(
 
 def _run(plan: Plan, formula: Formula, shape: Shape, axis: int, target: Target) -> None:
     outer, length, inner = around_axis(shape, axis)
-    if outer * length * inner and inner == 1 and (length % VECTOR == 0 or length > SHORT_ROW):
-        team = choose_team(plan.device, formula.words, outer, length)
-        if sink := _fused_sink(plan, target, team, length):
-            return _rows(plan, formula, outer, length, team, sink, fused=True)
-        with routing.dense_values(plan, target) as results:
-            return _rows(plan, formula, outer, length, team, drivers.store(results))
+    if 0 in shape:
+        return routing.emit(plan, drivers.load(formula.inputs[0]), target)
+    team = choose_team(plan.device, formula.words, outer, max(length, VECTOR))
+    is_aligned = inner == 1 and length % VECTOR == 0
+    span = team.threads * VECTOR if is_aligned and shape[-1] == length else 0
+    if sink := fused_sink(plan, target, span):
+        return _rows(plan, formula, outer, length, team, sink, is_fused=True)
     with routing.dense_values(plan, target) as results:
-        if results.size and inner == 1:
-            _short_rows(plan, formula, outer, length, results)
-        elif results.size:
-            _columns(plan, formula, outer, length, inner, results)
-    return None
-
-
-def around_axis(shape: Shape, axis: int) -> tuple[int, int, int]:
-    """The sizes of all that comes before an axis, of the axis, and of all that comes after."""
-    index, lengths = axis_index(axis, len(shape)), shape or (1,)
-    return math.prod(lengths[:index]), lengths[index], math.prod(lengths[index + 1 :])
+        if inner > 1:
+            return _columns(plan, formula, outer, length, inner, results)
+        if is_aligned or length > SHORT_ROW:
+            return _rows(plan, formula, outer, length, team, drivers.store(results))
+        return _short_rows(plan, formula, outer, length, results)
 
 
 def largest_cluster(device: Device) -> int:
@@ -137,17 +131,6 @@ def choose_team(device: Device, words: int, rows: int, width: int) -> Team:
     return shared_by(min(parts, largest))
 
 
-def _fused_sink(plan: Plan, target: Target, team: Team, width: int) -> Struct | None:
-    """The quantizer's sink, if its scale blocks lie in the lanes of a team."""
-    if isinstance(target, Buffer) or target.groups is not None or width % VECTOR:
-        return None
-    shape = target.spec.shape
-    if shape[-1] != width or axis_index(target.recipe.scheme.axis, len(shape)) != len(shape) - 1:
-        return None
-    found = routing.warp_sink(plan, target)
-    return found[0] if found and found[1] <= team.threads else None
-
-
 def _rows(
     plan: Plan,
     formula: Formula,
@@ -155,15 +138,14 @@ def _rows(
     width: int,
     team: Team,
     sink: Struct,
-    fused: bool = False,
+    is_fused: bool = False,
 ) -> None:
     in_lanes = team.threads <= WARP and team.parts == 1
     threads = LANES_THREADS if in_lanes else team.threads
     blocks = ceil_div(rows * team.threads, threads) * team.parts
     limit = max(next_power_of_two(threads), BLOCK_THREADS)
-    resident = (
-        1 if fused else max(REGISTERS // limit // (team.held * formula.words + SPARE_WORDS), 1)
-    )
+    registers = team.held * formula.words + SPARE_REGISTERS * (2 if is_fused else 1)
+    resident = resident_blocks(limit, registers)
     shape = struct(
         "RowParts",
         rows=rows,

@@ -65,10 +65,10 @@ DEVICE Vector<T> negated(Vector<T> vector, u32 signs) {
   return vector;
 }
 
-template <class Signs, bool kTransposed, class ScaleType>
+template <class Signs, bool kTransposed, class ScaleScalar>
 struct Factors {
   Signs signs;
-  Scalar<ScaleType> given;
+  ScaleScalar given;
 
   DEVICE float scale() const { return to_float(given.get()); }
 
