@@ -23,7 +23,7 @@ FIRST_PASS_BITS = 13  # at least
 
 SPARE_REGISTERS = 40  # that a thread needs beside its values
 CHUNK_VALUES = 2**22  # at most, that wait in float32 between two passes and should stay in L2
-LOOKAHEAD_BYTES = 2**23  # about what the multiprocessors hold at once
+LOOKAHEAD_BYTES = 2**16  # for each multiprocessor: what it holds at once
 
 
 class Runs(NamedTuple):
@@ -68,10 +68,11 @@ class Tiling(NamedTuple):
 
 
 def _tile(first: int, end: int, cluster_bits: int = 0) -> Tile:
-    """Small tiles hide their shuffles behind other blocks. Large ones do better with moves."""
+    """Small tiles hide their shuffles behind other blocks. Long rows do better with moves."""
     block_bits = end - cluster_bits
     is_large = block_bits >= LARGE_BITS
-    held_bits, highest = (LARGE_HELD_BITS, LINE_BITS) if is_large else (SMALL_HELD_BITS, WARP_BITS)
+    held_bits = LARGE_HELD_BITS if is_large else SMALL_HELD_BITS
+    highest = LINE_BITS if is_large and first == 0 else WARP_BITS
     place = max(min(end - held_bits, highest), first, LINE_BITS)
     least = VECTOR_BITS + held_bits + THREAD_BITS
     return Tile(first, end, place, held_bits, max(block_bits, least), cluster_bits)
@@ -140,7 +141,8 @@ def along_columns(device: Device, runs: Runs) -> Tiling | None:
 def in_one_pass(plan: Plan, tiling: Tiling, factors: Factors, x: Buffer, sink: Struct) -> None:
     ahead = NO_LOOKAHEAD
     if tiling.is_sequential and tiling.tile.bits > LARGE_BITS and x.dtype != FLOAT32:
-        ahead = lookahead(x, tiling.tiles << tiling.tile.cluster_bits, LOOKAHEAD_BYTES)
+        blocks = tiling.tiles << tiling.tile.cluster_bits
+        ahead = lookahead(x, blocks, LOOKAHEAD_BYTES * plan.device.multiprocessors)
     _launch(plan, tiling, factors, x, sink, (x.dtype, x.dtype), ahead)
 
 

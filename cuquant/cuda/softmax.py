@@ -23,9 +23,9 @@ SPARE_REGISTERS = 32  # that a thread needs besides
 LANES_THREADS = 128  # in a block whose teams are runs of lanes
 BLOCK_THREADS = 256  # preferred, so that several blocks overlap on a multiprocessor
 MAX_THREADS = 512
-MEETING_BYTES = 384  # sizeof(Meeting), at most
+MEETING_BYTES = 264  # sizeof(Meeting), at most
 STRAY_THREADS = 16  # a team needs this many if its row does not end on a vector
-LOOKAHEAD_BYTES = 2**21
+LOOKAHEAD_BYTES = 2**22
 
 SHORT_ROW = 256  # at most, for short_rows.cu
 SHORT_THREADS = 128
@@ -124,7 +124,7 @@ def choose_team(device: Device, words: int, rows: int, width: int) -> Team:
     largest = largest_cluster(device)
     if vectors > largest * MAX_THREADS * most:
         return shared_by(ceil_div(vectors, BLOCK_THREADS * usual))
-    parts = next_power_of_two(ceil_div(vectors, BLOCK_THREADS * most))
+    parts = ceil_div(vectors, BLOCK_THREADS * most)
     # A few rows are spread wider, so that more multiprocessors load them.
     while rows * parts < device.multiprocessors and vectors > parts * BLOCK_THREADS * usual:
         parts *= 2

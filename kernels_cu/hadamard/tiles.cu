@@ -9,6 +9,7 @@
 //           gives whole cache lines and no bank conflict, so results leave from the last one.
 // Needs:    kPlace from 6 to 8; kClusterBits at most kHeldBits.
 #include <common/lookahead.cuh>
+#include <common/ptx/barrier.cuh>
 #include <common/ptx/cluster.cuh>
 #include <hadamard/butterflies.cuh>
 #include <hadamard/factors.cuh>
@@ -91,7 +92,9 @@ struct Tile {
       exchange.write(first_index(threadIdx.x, kFrom) + (i << kFrom), held[i]);
     }
     if constexpr (kCrosses) {
-      cluster_sync();
+      release_shared_to_cluster();
+      cluster_arrive();
+      cluster_wait();
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
         const u32 offset = i << kTo;

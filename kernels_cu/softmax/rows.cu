@@ -9,13 +9,12 @@
 // Needs:    with kAligned, a width that is a multiple of 8. Without, teams of 16 or more and a
 //           Store for the sink.
 #include <common/lookahead.cuh>
+#include <common/ptx/barrier.cuh>
 #include <common/ptx/cluster.cuh>
 #include <sinks.cuh>
 #include <softmax/formulas.cuh>
 
 enum Scope { kInLanes, kInBlock, kInCluster };
-
-constexpr int kLargestCluster = 16;
 
 struct RowParts {
   i64 rows;
@@ -27,18 +26,11 @@ struct RowParts {
 template <class Summary>
 struct Meeting {
   Summary warps[kMaxThreads / kWarp];
-  Summary blocks[kLargestCluster];
+  Summary block;
 };
 
-// Merges up to 32 summaries, for every lane.
-template <class Formula, class Summary>
-DEVICE Summary merge_listed(const Formula& formula, const Summary* list, int count) {
-  return formula.across(Lanes<kWarp>{},
-                        lane_index() < count ? list[lane_index()] : formula.nothing());
-}
-
 template <Scope kScope, int kLanes, class Formula, class Summary>
-DEVICE Summary team_total(const Formula& formula, Summary own, int part, int parts) {
+DEVICE Summary team_total(const Formula& formula, Summary own, int parts) {
   const Summary of_lanes = formula.across(Lanes<kLanes>{}, own);
   if constexpr (kScope == kInLanes) {
     return of_lanes;
@@ -46,14 +38,21 @@ DEVICE Summary team_total(const Formula& formula, Summary own, int part, int par
     auto& meeting = dynamic_shared<Meeting<Summary>>();
     if (lane_index() == 0) meeting.warps[threadIdx.x / kWarp] = of_lanes;
     __syncthreads();
-    const Summary of_block = merge_listed(formula, meeting.warps, blockDim.x / kWarp);
+    const bool has_warp = lane_index() < blockDim.x / kWarp;
+    const Summary of_block =
+        formula.across(Lanes<kWarp>{}, has_warp ? meeting.warps[lane_index()] : formula.nothing());
     if constexpr (kScope == kInBlock) {
       return of_block;
     } else {
+      if (threadIdx.x == 0) meeting.block = of_block;
+      release_shared_to_cluster();
+      cluster_arrive();
       cluster_wait();
-      if (threadIdx.x < parts) in_block(meeting, threadIdx.x).blocks[part] = of_block;
-      cluster_sync();
-      return merge_listed(formula, meeting.blocks, parts);
+      const bool has_part = lane_index() < parts;
+      const Summary of_part = has_part ? in_block(meeting, lane_index()).block : formula.nothing();
+      const Summary total = formula.across(Lanes<kWarp>{}, of_part);
+      cluster_arrive();
+      return total;
     }
   }
 }
@@ -66,7 +65,6 @@ __global__ void __launch_bounds__(kThreadLimit, kResidentBlocks)
   using T = typename Formula::Value;
   constexpr bool kHasParts = kScope == kInCluster || kStage != kWhole;
   constexpr int kStep = kLanes * kVector;
-  if constexpr (kScope == kInCluster) cluster_arrive();
 
   // The first of two passes runs backwards, so that the second starts on what L2 still holds.
   const i64 block = kStage == kSummarize ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -108,7 +106,7 @@ __global__ void __launch_bounds__(kThreadLimit, kResidentBlocks)
   } else {
     auto own = formula.summarize(held);
     if constexpr (!kAligned) own = formula.merge(own, formula.summarize(stray));
-    total = team_total<kScope, kLanes>(formula, own, part, shape.parts.divisor);
+    total = team_total<kScope, kLanes>(formula, own, shape.parts.divisor);
   }
 
   if constexpr (kStage == kSummarize) {
@@ -130,4 +128,5 @@ __global__ void __launch_bounds__(kThreadLimit, kResidentBlocks)
     }
     sink.end(state);
   }
+  if constexpr (kScope == kInCluster) cluster_wait();  // until all have read this block's summary
 }
