@@ -7,6 +7,7 @@ import pytest
 
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32
+from cuquant.cuda.drivers import MAX_CLUSTER, MAX_THREADS, TEAM_THREADS, VECTOR
 from tests.activations import GATED, NAMES, operands, result_shape, run
 from tests.helpers import DTYPES, assert_same_bits, assert_same_parts, case_id, host, pairwise
 from tests.quantizers import QUANTIZERS
@@ -77,6 +78,7 @@ def options_of(format, **options):
         ("swiglu", True, options_of("mxfp8"), (48, 0)),
         ("swiglu", True, options_of("mxfp8", groups=GROUPS), (160, 32), BFLOAT16, "sd"),
         ("swiglu", True, options_of("fp8_e4m3", block="row"), (520, 0), BFLOAT16, "s"),
+        ("swiglu", True, options_of("fp8_e4m3", block="row"), (4104, 0), BFLOAT16, "s"),
         ("swiglu", True, options_of("fp8_e4m3"), (136, 0), BFLOAT16, "d"),
         ("swiglu", True, options_of("nf4", block="row"), (151, 0)),
         ("swiglu", True, options_of("nf4", block="row"), (150, 0)),
@@ -121,10 +123,12 @@ def test_fused_equals_unfused_in_pairs(gpu, case):
     check(gpu, **case)
 
 
-@pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("width", [8192, 8200, 16384, 16392, 32768, 32776])
-def test_rows_on_either_side_of_what_a_block_holds(gpu, width, backward):
-    check(gpu, "swiglu", backward, options_of("fp8_e4m3", block="row"), (width, 0))
+@pytest.mark.parametrize(("backward", "held"), [(False, 4), (True, 2)])
+@pytest.mark.parametrize("threads", [TEAM_THREADS, MAX_THREADS * MAX_CLUSTER])
+@pytest.mark.parametrize("more", [0, VECTOR])
+def test_rows_around_what_a_block_and_a_cluster_hold(gpu, backward, held, threads, more):
+    layout = (threads * held * VECTOR + more, 0)
+    check(gpu, "swiglu", backward, options_of("fp8_e4m3", block="row"), layout, extras="s")
 
 
 def test_a_nan_reaches_its_scale_and_no_other(backend):

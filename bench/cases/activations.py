@@ -14,6 +14,7 @@ from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 
 SHAPE = (8192, 28672)  # of x
 EXPERTS_SHAPE = (32768, 5760)  # gpt-oss's, for 8192 tokens
+RAGGED_SHAPE = (32768, 5460)  # halves of 2730, so that rows start between vectors
 PLAIN = ("gelu", "qgelu", "relu", "srelu", "silu")
 GATED = ("glu", "geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
 CHECKED_ROWS = [0, 1, -2, -1]
@@ -172,6 +173,7 @@ def cases() -> Iterator[Case]:
         yield activation(swiglu, interleave=32)
         yield activation(swiglu, interleave=1, dtype=FLOAT32)
         yield activation("clamped_swiglu" + direction, interleave=1, shape=EXPERTS_SHAPE)
+        yield activation(swiglu, shape=RAGGED_SHAPE)
         yield activation(gelu, "mxfp8")
         yield activation(gelu, "fp8_e4m3", {"block": "row"})
         yield activation(swiglu, "fp8_e4m3")

@@ -26,18 +26,20 @@ def clamped_swiglu(clamp: Clamp) -> Struct:
 class _Gating:
     """A gate, and how its two sides lie in x."""
 
-    def __init__(self, options: Activation, x: Buffer) -> None:
+    def __init__(self, options: Activation, x: Buffer, *, stores_runs: bool) -> None:
         width = x.shape[-1] // 2
         self.length = options.interleave or width
         self.is_short = 0 < self.length < VECTOR and VECTOR % self.length == 0
-        # Halves of a ragged width are whole runs too, as long as fragments stop at each row's end.
         self.is_ragged = not self.is_short and self.length % VECTOR != 0
-        self.is_broken = self.is_ragged and self.length != width
+        # Ragged halves are whole runs if fragments stop at each row's end, as a gradient's pieces
+        # must. A forward is faster with its rows joined, which keeps its stores aligned.
+        self.is_broken = self.is_ragged and not (stores_runs and self.length == width)
         if self.is_short:
             self.layout = struct("ShortRuns", x.dtype, self.length)
         else:
             name = "BrokenRuns" if self.is_broken else "WholeRuns"
             self.layout = struct(name, x.dtype, length=divider(self.length))
+        # Each value of a broken run takes a register of its own while it is in flight.
         self.words = 2 * vector_words(FLOAT32 if self.is_broken else x.dtype)
 
         function = _function(options)
@@ -67,10 +69,10 @@ def forward(
         function, words = _function(options), vector_words(x.dtype)
         source = struct("Activate", x.dtype, function, rows, x=x, function=function, rows=rows)
     else:
-        gating = _Gating(options, x)
+        gating = _Gating(options, x, stores_runs=False)
         parts = {"gate": gating.gate, "layout": gating.layout, "rows": rows}
         source = struct("Gated", x.dtype, *parts.values(), x=x, **parts)
-        words, flat = gating.words, flat and not gating.is_ragged
+        words = gating.words
     routing.emit(plan, Source(source, y.spec, words, flat, header="activations/forward.cuh"), y)
 
 
@@ -84,7 +86,7 @@ def backward(
     dense: Buffer | None,
     scale_grad: Buffer | None,
 ) -> None:
-    gating = None if options.interleave is None else _Gating(options, x)
+    gating = None if options.interleave is None else _Gating(options, x, stores_runs=True)
     sums = None
     if scale_grad is not None:
         count, width = matrix_of(x if gating and gating.is_short else grad)

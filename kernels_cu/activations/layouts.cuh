@@ -10,8 +10,16 @@ struct Sides {
   Floats b;
 };
 
+template <class T>
 struct Runs {
+  struct Loaded {
+    Vector<T> a;
+    Vector<T> b;
+  };
+
   Divider length;
+
+  DEVICE static Sides sides(const Loaded& loaded) { return {loaded.a.floats(), loaded.b.floats()}; }
 
   // Where the first value of a (side 0) or of b (side 1) lies in x.
   DEVICE Fragment locate(Fragment at, int side) const {
@@ -22,17 +30,10 @@ struct Runs {
 
 // Runs that no fragment crosses: multiples of 8, or the two halves of a row.
 template <class T>
-struct WholeRuns : Runs {
-  struct Loaded {
-    Vector<T> a;
-    Vector<T> b;
-  };
-
-  DEVICE Loaded load(const T* x, Fragment at) const {
-    return {Vector<T>::load(x, locate(at, 0)), Vector<T>::load(x, locate(at, 1))};
+struct WholeRuns : Runs<T> {
+  DEVICE typename Runs<T>::Loaded load(const T* x, Fragment at) const {
+    return {Vector<T>::load(x, this->locate(at, 0)), Vector<T>::load(x, this->locate(at, 1))};
   }
-
-  DEVICE static Sides sides(const Loaded& loaded) { return {loaded.a.floats(), loaded.b.floats()}; }
 };
 
 // Runs of 1, 2 or 4, so that a vector of x holds both sides of four results.
@@ -49,9 +50,14 @@ struct ShortRuns {
   }
 
   DEVICE Loaded load(const T* x, Fragment at) const {
-    const T* start = x + 2 * at.index;
-    return {Vector<T>::load(start, min(2 * at.count, kVector), at.aligned),
-            Vector<T>::load(start + kVector, 2 * at.count - kVector, at.aligned)};
+    Loaded loaded{};
+    if (at.count > 0) {
+      const T* start = x + 2 * at.index;
+      const int count = 2 * (at.aligned ? kVector : at.count);
+      loaded = {Vector<T>::load(start, min(count, kVector), at.aligned),
+                Vector<T>::load(start + kVector, count - kVector, at.aligned)};
+    }
+    return loaded;
   }
 
   DEVICE static Sides sides(const Loaded& loaded) {
@@ -68,8 +74,8 @@ struct ShortRuns {
 
 // Runs of any other length, reached one value at a time.
 template <class T>
-struct BrokenRuns : Runs {
-  using Loaded = Sides;
+struct BrokenRuns : Runs<T> {
+  using Runs<T>::length;
 
   // Calls visit(i, index in x) for each value of one side, from where `locate` put the first.
   template <class Visit>
@@ -86,16 +92,17 @@ struct BrokenRuns : Runs {
     }
   }
 
-  DEVICE Loaded load(const T* x, Fragment at) const {
-    Sides loaded{};
-    walk(locate(at, 0), [&](int i, i64 index) {
-      loaded.a[i] = to_float(x[index]);
-      loaded.b[i] = to_float(x[index + length.divisor]);
+  DEVICE typename Runs<T>::Loaded load(const T* x, Fragment at) const {
+    constexpr int kPerWord = sizeof(u32) / sizeof(T);
+    const auto* items = reinterpret_cast<const typename Vector<T>::Item*>(x);
+    typename Runs<T>::Loaded loaded{};
+    walk(this->locate(at, 0), [&](int i, i64 index) {
+      const int shift = i % kPerWord * 16;
+      loaded.a.bits.word[i / kPerWord] |= u32(items[index]) << shift;
+      loaded.b.bits.word[i / kPerWord] |= u32(items[index + length.divisor]) << shift;
     });
     return loaded;
   }
-
-  DEVICE static Sides sides(const Loaded& loaded) { return loaded; }
 };
 
 // The one sink for a gradient in broken runs, whose pieces are not consecutive values.
