@@ -4,15 +4,42 @@ The kind of array that goes in comes out: GPU arrays run CUDA kernels, and host 
 reference that gives the same answer.
 """
 
-from cuquant.checkpoints import *  # noqa: F403
+from cuquant.checkpoints import load, save
 from cuquant.delayed import DelayedScaling
-from cuquant.ops.activations import *  # noqa: F403
-from cuquant.ops.hadamard import *  # noqa: F403
+from cuquant.ops.activation_gradients import (
+    clamped_swiglu_backward,
+    geglu_backward,
+    gelu_backward,
+    glu_backward,
+    qgeglu_backward,
+    qgelu_backward,
+    reglu_backward,
+    relu_backward,
+    silu_backward,
+    sreglu_backward,
+    srelu_backward,
+    swiglu_backward,
+)
+from cuquant.ops.activations import (
+    clamped_swiglu,
+    geglu,
+    gelu,
+    glu,
+    qgeglu,
+    qgelu,
+    reglu,
+    relu,
+    silu,
+    sreglu,
+    srelu,
+    swiglu,
+)
+from cuquant.ops.hadamard import hadamard
 from cuquant.ops.matmul import mxfp4_matmul
-from cuquant.ops.moe import *  # noqa: F403
+from cuquant.ops.moe import mxfp4_moe, mxfp4_moe_matmul
 from cuquant.ops.prune import prune
 from cuquant.ops.quantization import dequantize, fake_quantize, quantize, swizzle_scales
-from cuquant.ops.softmax import *  # noqa: F403
+from cuquant.ops.softmax import softmax, softmax_backward
 from cuquant.quantized import QuantizedArray
 from cuquant.quantizer import Quantizer
 
@@ -22,10 +49,41 @@ __all__ = [
     "DelayedScaling",
     "QuantizedArray",
     "Quantizer",
+    "clamped_swiglu",
+    "clamped_swiglu_backward",
     "dequantize",
     "fake_quantize",
+    "geglu",
+    "geglu_backward",
+    "gelu",
+    "gelu_backward",
+    "glu",
+    "glu_backward",
+    "hadamard",
+    "load",
     "mxfp4_matmul",
+    "mxfp4_moe",
+    "mxfp4_moe_matmul",
     "prune",
+    "qgeglu",
+    "qgeglu_backward",
+    "qgelu",
+    "qgelu_backward",
     "quantize",
+    "reglu",
+    "reglu_backward",
+    "relu",
+    "relu_backward",
+    "save",
+    "silu",
+    "silu_backward",
+    "softmax",
+    "softmax_backward",
+    "sreglu",
+    "sreglu_backward",
+    "srelu",
+    "srelu_backward",
+    "swiglu",
+    "swiglu_backward",
     "swizzle_scales",
 ]

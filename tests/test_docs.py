@@ -1,6 +1,7 @@
 """The examples in the README, the docs and the docstrings run."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -51,3 +52,19 @@ def test_docstring_examples():
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("name", cq.__all__)
+def test_the_reference_page_has_each_signature(name):
+    page = (ROOT / "docs/reference.md").read_text()
+    signature = inspect.signature(getattr(cq, name))
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
+    spelled = str(bare).replace("<class 'ml_dtypes.bfloat16'>", "bfloat16")
+    if f"`{name}(" in page:
+        assert f"`{name}{spelled}`" in page
+    elif name.endswith("_backward"):
+        forward = inspect.signature(getattr(cq, name.removesuffix("_backward")))
+        added = {"grad", "return_dense", "return_scale_grad"}
+        assert set(signature.parameters) == set(forward.parameters) | added
+    else:
+        assert re.search(rf"{re.escape(spelled)}` \| likewise .*`{name}`", page)

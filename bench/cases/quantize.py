@@ -1,6 +1,7 @@
 """quantize, dequantize, fake_quantize and prune."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -121,7 +122,6 @@ def _sweeps() -> Iterator[Case]:
 
 
 def cases() -> Iterator[Case]:
-    yield from _sweeps()
     for name, options, target in QUANTIZERS:
         yield encoding(cq.quantize, name, options, target)
     for name in FORMATS:
@@ -136,6 +136,7 @@ def cases() -> Iterator[Case]:
     for name in ("mxfp4", "nf4"):
         yield encoding(cq.fake_quantize, name, {})
     yield encoding(cq.fake_quantize, "int8", {"block": "row"})
+    yield from (replace(case, name=f"sweep {case.name}") for case in _sweeps())
     yield Case(
         "prune",
         lambda: (normal(SHAPE), normal(SHAPE, FLOAT32) > 0),
