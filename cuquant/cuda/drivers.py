@@ -100,7 +100,7 @@ def stream(
 
 
 def _most_held(source: Source) -> int:
-    loads = 1 if source.is_aligned else 2  # a misaligned fragment is cut from two
+    loads = 1 if source.is_aligned else 2  # ragged rows are loaded a value to a register
     return min(max(HELD_WORDS // next_power_of_two(loads * source.words), 1), HELD_FRAGMENTS)
 
 

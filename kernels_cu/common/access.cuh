@@ -27,22 +27,26 @@ DEVICE Words<kWords> straddling(Words<kWords> low, Words<kWords> high, int offse
   }
 }
 
-// The first `count` items, then zeros. It reads the chunks that hold them, whole.
+template <int kWords, class Item>
+DEVICE bool is_whole_chunk(const Item* address, int count, bool aligned) {
+  if (aligned) return count > 0;
+  return count * sizeof(Item) == sizeof(Words<kWords>) &&
+         u64(address) % alignof(Words<kWords>) == 0;
+}
+
+// The first `count` items, then zeros. L1 joins the loads of single items well enough.
 template <int kWords, class Item>
 DEVICE Words<kWords> load_items(const Item* address, int count, bool aligned) {
-  using Chunk = Words<kWords>;
-  const int offset = aligned ? 0 : u64(address) % sizeof(Chunk);
-  const auto chunks = reinterpret_cast<const Chunk*>(reinterpret_cast<const u8*>(address) - offset);
-  Chunk low{}, high{};
-  if (count > 0) low = chunks[0];
-  if (aligned) return low;
-
-  const int bytes = max(count, 0) * sizeof(Item);
-  if (offset + bytes > int(sizeof(Chunk))) high = chunks[1];
-  Chunk loaded = straddling(low, high, offset);
+  constexpr int kPerWord = sizeof(u32) / sizeof(Item);
+  Words<kWords> loaded{};
+  if (is_whole_chunk<kWords>(address, count, aligned)) {
+    loaded = *reinterpret_cast<const Words<kWords>*>(address);
+  } else if (!aligned) {
 #pragma unroll
-  for (int i = 0; i < kWords; ++i) {
-    loaded.word[i] &= __funnelshift_lc(~0u, 0, max(8 * bytes - 32 * i, 0));
+    for (int i = 0; i < kWords * kPerWord; ++i) {
+      const int shift = i % kPerWord * 8 * sizeof(Item);
+      if (i < count) loaded.word[i / kPerWord] |= u32(address[i]) << shift;
+    }
   }
   return loaded;
 }
@@ -60,8 +64,7 @@ DEVICE void store_each(Item* address, Words<kWords> words, int first, int end) {
 
 template <int kWords, class Item>
 DEVICE void store_items(Item* address, Words<kWords> words, int count, bool aligned) {
-  const bool is_full = count * sizeof(Item) == sizeof(words);
-  if (aligned ? count > 0 : is_full && u64(address) % alignof(Words<kWords>) == 0) {
+  if (is_whole_chunk<kWords>(address, count, aligned)) {
     *reinterpret_cast<Words<kWords>*>(address) = words;
   } else if (!aligned) {
     store_each(address, words, 0, count);

@@ -53,10 +53,6 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) << shift % 32 >> 32;
 }
 
-inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
-  return ((unsigned long long)high << 32 | low) << min(shift, 32u) >> 32;
-}
-
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) >> shift % 32;
 }

@@ -21,7 +21,7 @@ CASES = pairwise(
     options=_QUANTIZERS,
     architecture=ARCHITECTURES,
     dtype=DTYPES,
-    layout=[((512, 32768), -1), ((513, 4099), -1), ((512, 4096), 0)],
+    layout=[((512, 65536), -1), ((513, 4099), -1), ((512, 4096), 0)],
     op=["quantize", "dequantize", "fake_quantize"],
 )
 
@@ -42,5 +42,6 @@ def call(array, case):
         cq.dequantize(q)
     elif options == "delayed":
         quantizer.update()
+        assert quantizer.scale.shape == ()
         cq.swizzle_scales(array((5, 5), np.uint8))
-        cq.prune(x, array(shape[-1:], bool))
+        cq.prune(array((3, 4, 5), x.dtype), array((3, 1, 5), bool))

@@ -1,0 +1,116 @@
+"""Small calls that launch every kernel, to run under compute-sanitizer. Results are not checked.
+
+There is no memory pool, so the sanitizer knows where each array ends.
+"""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+import cuquant as cq
+from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
+from cuquant.interop import call
+from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
+from tests.backends import BACKENDS
+
+THREADS = 8  # compiling takes most of the time
+
+
+def quantizers(array):
+    def round_trip(shape, dtype, format, **options):
+        x = array(shape, dtype)
+        cq.dequantize(cq.quantize(x, format, **options))
+        cq.fake_quantize(x, format, out=x, **options)
+
+    def delayed():
+        scaling = cq.DelayedScaling("fp8_e4m3", history=1500)
+        cq.quantize(array((40, 264), BFLOAT16), scaling)
+        scaling.update()
+        return scaling.scale
+
+    yield partial(round_trip, (33, 160), BFLOAT16, "mxfp4")
+    yield partial(round_trip, (33, 67), FLOAT32, "mxfp4")
+    yield partial(round_trip, (131, 67), FLOAT16, "nvfp4", groups=[5, 0, 99])
+    yield partial(round_trip, (131, 72), BFLOAT16, "mxfp8", axis=0)
+    yield partial(round_trip, (2, 131, 200), BFLOAT16, "int8", block=(64, 32))
+    yield partial(round_trip, (5, 1101), BFLOAT16, "nf4", block="row")
+    yield partial(round_trip, (2, 40000), BFLOAT16, "fp8_e4m3", block="row")
+    yield delayed
+    yield partial(cq.swizzle_scales, array((130, 7), UINT8))
+    yield partial(cq.prune, array((3, 5, 11), BFLOAT16), array((3, 1, 11), UINT8))
+
+
+def activations(array):
+    for width, interleave, format in [(2880, 0, "mxfp8"), (46, 1, None), (42, 3, "int8")]:
+        x, grad = array((9, 2 * width), BFLOAT16), array((9, width), BFLOAT16)
+        options = {"interleave": interleave, "row_scale": array((9,), FLOAT32), "quantize": format}
+        yield partial(cq.swiglu, x, **options)
+        yield partial(cq.swiglu_backward, grad, x, return_scale_grad=True, **options)
+
+
+def transforms(array):
+    def softmax(shape, axis):
+        x = array(shape, BFLOAT16)
+        cq.softmax_backward(x, cq.softmax(x, axis), axis)
+
+    for shape in [(203, 46), (19, 333), (3, 2880), (2, 50257), (1, 600001)]:
+        yield partial(softmax, shape, -1)
+    yield partial(softmax, (5001, 5), 0)
+    for shape in [(3, 2880), (2, 32768), (1, 2**17 + 1)]:
+        yield partial(cq.hadamard, array(shape, BFLOAT16))
+    yield partial(cq.hadamard, array((5, 1001), FLOAT32), signs=array((1001,), FLOAT32))
+    yield partial(cq.hadamard, array((300, 21), BFLOAT16), axis=0)
+    yield partial(cq.hadamard, array((7, 96), BFLOAT16), block=32, quantize="mxfp4")
+
+
+def products(array):
+    def weight(*shape):
+        parts = (array((*shape[:-1], shape[-1] // unit), UINT8) for unit in (2, 32))
+        return cq.QuantizedArray(*parts, "mxfp4")
+
+    for tokens, (rows, depth) in itertools.product((1, 7, 16, 70, 300), [(45, 160), (200, 1440)]):
+        dtype, w = FLOAT16 if tokens == 70 else BFLOAT16, weight(rows, depth)
+        yield partial(cq.mxfp4_matmul, array((tokens, depth), dtype), w, bias=array((rows,), dtype))
+        yield partial(cq.mxfp4_matmul, array((tokens, rows), dtype), w, transpose=True)
+
+    gate_up, down, bias = weight(5, 192, 160), weight(5, 160, 96), array((5, 160), FLOAT32)
+    for tokens in (1, 40, 600):
+        x, indices = array((tokens, 160), BFLOAT16), array((tokens, 2), INT32)
+        routing = array((tokens, 2), FLOAT32)
+        yield partial(cq.mxfp4_moe, x, indices, routing, gate_up, down, down_bias=bias)
+        yield partial(cq.mxfp4_moe_matmul, x, indices, gate_up)
+        yield partial(cq.mxfp4_moe_matmul, x, indices, down, transpose=True)
+        yield partial(call, SUM_BY_EXPERT, 5, (x, indices, routing))
+        yield partial(call, DOT_BY_EXPERT, None, (x, indices, bias))
+
+
+def all_calls(array):
+    """`array(shape, dtype)` makes an operand."""
+    return [
+        each for kind in (quantizers, activations, transforms, products) for each in kind(array)
+    ]
+
+
+def main():
+    import cupy
+
+    def array(shape, dtype):
+        """Indices run from -1 to one past the last expert, and scale bytes over every value."""
+        rng = np.random.default_rng(0)
+        ranges = {UINT8: (0, 256), INT32: (-1, 6)}
+        values = rng.integers(*ranges[dtype], shape) if dtype in ranges else rng.normal(size=shape)
+        return cupy.asarray(values.astype(dtype))
+
+    cupy.cuda.set_allocator(None)
+    for name in ("gpu", "small-gpu"):
+        with BACKENDS[name].active(), ThreadPoolExecutor(THREADS) as pool:
+            calls = all_calls(array)
+            list(pool.map(lambda each: each(), calls))
+        cupy.cuda.Device().synchronize()
+        print(f"{name}: ran {len(calls)} cases")
+
+
+if __name__ == "__main__":
+    main()
