@@ -6,15 +6,17 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import cupy
 
-from bench import harness
+from bench import call_cost, harness
 from bench.cases import all_cases
 from cuquant.cuda.sources import digest
 
+PACKAGES = r"cupy.*|torch|torchao|bitsandbytes|humming.kernels|liger.kernel"
 WARMING_THREADS = 8
 WARMING_PROCESSES = 10
 COMPILING_PEERS = "compile|humming"
@@ -26,7 +28,11 @@ def describe_run(commit: str | None) -> dict[str, Any]:
         "gpu": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(),
         "commit": commit or subprocess.check_output(git, text=True).strip(),
         "kernels": digest(),
-        "cupy": cupy.__version__,
+        "versions": {
+            package.name: package.version
+            for package in metadata.distributions()
+            if re.fullmatch(PACKAGES, package.name.lower())
+        },
         "copy_gb_per_s": harness.copy_bytes_per_second() / 1e9,
     }
 
@@ -63,17 +69,24 @@ def line(row: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for cases")
+    parser.add_argument(
+        "pattern", nargs="?", default="", help="a regular expression for cases, or 'call cost'"
+    )
     parser.add_argument("--peers", nargs="*", help="only these peers; no names for none")
     parser.add_argument("--json", type=Path, help="write the figures here")
     parser.add_argument("--commit", help="the commit to record, outside a git checkout")
     args = parser.parse_args()
 
     cases = [case for case in all_cases() if re.search(args.pattern, case.name)]
-    if not cases:
+    times_calls = re.search(args.pattern, "call cost")
+    if not cases and not times_calls:
         parser.error(f"no case matches {args.pattern!r}")
     report = describe_run(args.commit)
     print(*(f"{key}: {value}" for key, value in report.items()), sep=", ")
+    if times_calls:
+        costs = call_cost.measure()
+        print(json.dumps(costs, indent=1))
+        report |= costs
     warm(cases, args.peers)
     report["rows"] = []
     for case in cases:

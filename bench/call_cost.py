@@ -1,7 +1,4 @@
-"""The host time of small calls beside a framework's own, and the time of a first call.
-
-Run as `python -m bench.call_cost`.
-"""
+"""The host time of small calls beside a framework's own, and the time of a first call."""
 
 import os
 import subprocess
@@ -28,7 +25,7 @@ start = time.perf_counter()
 q = cq.quantize(x, "mxfp4")
 middle = time.perf_counter()
 cq.mxfp4_matmul(x, q)
-print(f"quantize {middle - start:.2f} s, mxfp4_matmul {time.perf_counter() - middle:.2f} s")
+print(f"quantize {middle - start:.2f} s and mxfp4_matmul {time.perf_counter() - middle:.2f} s")
 """
 
 
@@ -43,14 +40,6 @@ def host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
                 call()
             best[name] = min(best[name], 1e6 * (time.perf_counter() - start) / CALLS)
     return best
-
-
-def report(calls: dict[str, Callable[[], Any]]) -> None:
-    """The first call is the anchor."""
-    times = host_microseconds(calls)
-    anchor = next(iter(times.values()))
-    for name, us in times.items():
-        print(f"{name:<28} {us:5.1f} us  {us / anchor:.2f}x")
 
 
 def cupy_calls() -> dict[str, Callable[[], Any]]:
@@ -90,16 +79,13 @@ def torch_calls() -> dict[str, Callable[[], Any]]:
     }
 
 
-def main() -> None:
-    report(cupy_calls())
+def measure() -> dict[str, Any]:
+    costs, first_calls = {"CuPy": host_microseconds(cupy_calls())}, {}
     if find_spec("torch"):
-        report(torch_calls())
+        costs["torch"] = host_microseconds(torch_calls())
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
-        for title in ("first call, empty cache:", "first call, next process:"):
-            print(title, end=" ", flush=True)
-            subprocess.run([sys.executable, "-c", FIRST_CALL], env=environment, check=True)
-
-
-if __name__ == "__main__":
-    main()
+        for when in ("with an empty cache", "in the next process"):
+            command = [sys.executable, "-c", FIRST_CALL]
+            first_calls[when] = subprocess.check_output(command, env=environment, text=True).strip()
+    return {"call_cost": costs, "first_call": first_calls}

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <common/ptx/logic.cuh>
+#include <common/ptx/store.cuh>
 
 // The bytes of `low` from `offset` on, then those of `high`. Registers take no run-time index, so
 // each bit of the offset, from that of kStep words down, moves them all or none.
@@ -75,8 +76,10 @@ DEVICE void store_items(Item* address, Words<kWords> words, int count, bool alig
 // sector. So neighbouring lanes trade halves, and write one chunk at a time.
 template <int kWords>
 DEVICE void store_chunk(u8* chunk, Words<kWords> words, bool stores) {
-  if constexpr (kWords <= 4) {
+  if constexpr (kWords < 4) {
     if (stores) *reinterpret_cast<Words<kWords>*>(chunk) = words;
+  } else if constexpr (kWords == 4) {
+    if (stores) store_global(reinterpret_cast<Words<4>*>(chunk), words);
   } else {
     constexpr int kHalf = kWords / 2;
     const bool odd = lane_index() % 2;
