@@ -28,8 +28,9 @@ DEVICE u32 tile_max(u32 peak, int tile_rows, int tile_columns) {
 }
 
 // A block loads nothing while it computes, so the more that share a multiprocessor, the better.
+// 0 leaves it to the compiler, where four would spill.
 template <class Source, bool kAligned>
-constexpr int kResidentBlocks = kAligned && sizeof(typename Source::Loaded) <= 16 ? 4 : 1;
+constexpr int kResidentBlocks = kAligned && sizeof(typename Source::Loaded) <= 16 ? 4 : 0;
 
 template <class Source, class Sink, bool kAligned>
 __global__ void __launch_bounds__(TilePatch::kThreads, kResidentBlocks<Source, kAligned>)
