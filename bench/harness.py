@@ -1,5 +1,6 @@
 """Times a case beside its floor and its peers, after checking every result."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Peer:
     values: Callable[[Any], Any] = lambda result: result  # its result as one tensor
     tolerance: float = 0.02  # of its distance from ours, relative
     on_cupy: bool = False  # it takes and gives CuPy arrays instead
+    capturable: bool = True  # if not, it is timed by events, call by call
 
 
 def eager(function: Callable[..., Any], **options: Any) -> Peer:
@@ -40,7 +42,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Peer:
         import torch
 
         torch._dynamo.config.recompile_limit = 1000  # past it, torch would silently run eagerly
-        return partial(torch.compile(function, dynamic=False), *operands)
+        return partial(torch.compile(function, dynamic=False, fullgraph=True), *operands)
 
     return Peer(prepare, **options)
 
@@ -150,8 +152,12 @@ def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
     if peer.on_cupy:
         return timing.microseconds(calls)
 
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = [call() for call in calls]
     stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
+    if not peer.capturable:
+        return timing.replay_microseconds(lambda: [call() for call in calls], stream) / len(calls)
+
+    graph = torch.cuda.CUDAGraph()
+    with warnings.catch_warnings(), torch.cuda.graph(graph):
+        warnings.filterwarnings("error", "The CUDA Graph is empty")
+        results = [call() for call in calls]
     return timing.replay_microseconds(graph.replay, stream) / len(results)

@@ -21,11 +21,11 @@ def _mx_element(name: str) -> Any:
     return torch.float4_e2m1fn_x2 if name == "mxfp4" else torch.float8_e4m3fn
 
 
-def _torchao_to_mx(name: str, axis: int, x: Any) -> Any:
+def _torchao_to_mx(name: str, axis: int, rule: str, x: Any) -> Any:
     from torchao.prototype.mx_formats import mx_tensor
 
     moved = x.movedim(axis, -1).contiguous()
-    return mx_tensor.to_mx(moved, _mx_element(name), MX_BLOCK, mx_tensor.ScaleCalculationMode.RCEIL)
+    return mx_tensor.to_mx(moved, _mx_element(name), MX_BLOCK, mx_tensor.ScaleCalculationMode(rule))
 
 
 def _torchao_from_mx(name: str, data: Any, scales: Any) -> Any:
@@ -95,12 +95,14 @@ def _cupy_dequantize(q: cq.QuantizedArray) -> Callable[[], Any]:
 
 
 def encoders(quantizer: cq.Quantizer) -> dict[str, Peer]:
-    name, axis = quantizer.format, quantizer.axis
+    name, axis, rule = quantizer.format, quantizer.axis, str(quantizer.scale_rule)
     if name == "nf4":
-        return {"bitsandbytes": Peer(_bitsandbytes_quantize, _bitsandbytes_values)}
+        return {
+            "bitsandbytes": Peer(_bitsandbytes_quantize, _bitsandbytes_values, capturable=False)
+        }
     if name in ("mxfp4", "mxfp8"):
         peer = compiled(
-            lambda x: _torchao_to_mx(name, axis, x),
+            lambda x: _torchao_to_mx(name, axis, rule, x),
             values=lambda parts: _torchao_from_mx(name, parts[1], parts[0]).movedim(-1, axis),
         )
         return {"torchao, compiled": peer}

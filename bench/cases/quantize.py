@@ -19,7 +19,9 @@ SHAPE = (16384, 8192)
 # A format, its options, and the target in microseconds.
 QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
     ("mxfp4", {}, 122),
+    ("mxfp4", {"scale_rule": "floor"}, 122),
     ("mxfp8", {}, 141),
+    ("mxfp8", {"scale_rule": "floor"}, 141),
     ("nvfp4", {}, 220),
     ("nvfp4", {"scale": 0.003}, 130),
     ("nf4", {}, 130),
