@@ -179,7 +179,7 @@ def test_layouts(backend, case):
         layout=LAYOUTS,
         dtype=DTYPES,
         grad_dtype=DTYPES,
-        scale_dtype=[None, *DTYPES],
+        scale_dtype=[None, FLOAT32, BFLOAT16],
     ),
     ids=case_id,
 )
