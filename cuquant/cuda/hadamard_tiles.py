@@ -23,7 +23,7 @@ FIRST_PASS_BITS = 13  # at least
 
 SPARE_REGISTERS = 40  # that a thread needs beside its values
 CHUNK_VALUES = 2**22  # at most, that wait in float32 between two passes and should stay in L2
-LOOKAHEAD_BYTES = 2**16  # for each multiprocessor: what it holds at once
+LOOKAHEAD_BYTES = 2**22
 
 
 class Runs(NamedTuple):
@@ -141,8 +141,7 @@ def along_columns(device: Device, runs: Runs) -> Tiling | None:
 def in_one_pass(plan: Plan, tiling: Tiling, factors: Factors, x: Buffer, sink: Struct) -> None:
     ahead = NO_LOOKAHEAD
     if tiling.is_sequential and tiling.tile.bits > LARGE_BITS and x.dtype != FLOAT32:
-        blocks = tiling.tiles << tiling.tile.cluster_bits
-        ahead = lookahead(x, blocks, LOOKAHEAD_BYTES * plan.device.multiprocessors)
+        ahead = lookahead(x, tiling.tiles << tiling.tile.cluster_bits, LOOKAHEAD_BYTES)
     _launch(plan, tiling, factors, x, sink, (x.dtype, x.dtype), ahead)
 
 
@@ -156,8 +155,8 @@ def in_two_passes(plan: Plan, runs: Runs, factors: Factors, x: Buffer, y: Buffer
     before = Factors(NO_SIGNS if factors.transposed else factors.signs, False, constant(1.0))
     after = factors if factors.transposed else factors._replace(signs=NO_SIGNS)
 
-    # A chunk stays small beside the operands.
-    values = min(CHUNK_VALUES // 2 + x.size // 256, CHUNK_VALUES)
+    # Scratch stays under 16 MB plus 1% of the operands.
+    values = min(3_900_000 + x.size // 128, CHUNK_VALUES)
     per_chunk = min(max(values // padded, 1), runs.number)
     sums = plan.scratch((per_chunk, padded), FLOAT32)
     for first in range(0, runs.number, per_chunk):

@@ -25,7 +25,7 @@ BLOCK_THREADS = 256  # preferred, so that several blocks overlap on a multiproce
 MAX_THREADS = 512
 MEETING_BYTES = 264  # sizeof(Meeting), at most
 STRAY_THREADS = 16  # a team needs this many if its row does not end on a vector
-LOOKAHEAD_BYTES = 2**22
+LOOKAHEAD_BYTES = 2**21
 
 SHORT_ROW = 256  # at most, for short_rows.cu
 SHORT_THREADS = 128
