@@ -91,6 +91,18 @@ def test_fused_equals_unfused(backend, case):
     check(backend, *case)
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_e4m3"])
+@pytest.mark.parametrize("interleave", [0, 1, 2])
+@pytest.mark.parametrize("backward", [False, True])
+def test_blocks_along_an_axis_of_length_one(backend, format, interleave, backward):
+    """As in the columnwise copy of a single token."""
+    quantizer = cq.Quantizer(format, axis=0)
+    x, grad, _ = map(backend.put, operands("swiglu", (1, 48), BFLOAT16))
+    arguments = ("swiglu", x, grad if backward else None)
+    want = cq.quantize(host(run(*arguments, interleave=interleave)), quantizer)
+    assert_same_parts(run(*arguments, interleave=interleave, quantize=quantizer), want)
+
+
 EVERY_ACTIVATION = pairwise(
     name=NAMES,
     quantizer=[

@@ -32,7 +32,8 @@ class Source:
     struct: Struct
     spec: Spec  # of the values that it yields
     words: int  # the registers that one fragment takes, loaded or yielded, whichever is more
-    flat: bool = False  # it looks only at a fragment's index, so rows may be cut anywhere
+    flat: bool = False  # its rows may be joined
+    pointwise: bool = False  # each value stands alone, so its rows may also be cut
     aligned: bool = True  # it can keep its own accesses whole when the width allows
     runs: int = 1  # a fragment yields this many pieces, so drivers walk a narrower matrix
     run_length: int = 0  # with several runs: a scale block within a warp must divide this
@@ -60,7 +61,7 @@ def vector_words(dtype: DType) -> int:
 
 def load(buffer: Buffer) -> Source:
     loader = struct("Load", buffer.dtype, array=buffer)
-    return Source(loader, buffer.spec, vector_words(buffer.dtype), flat=True)
+    return Source(loader, buffer.spec, vector_words(buffer.dtype), flat=True, pointwise=True)
 
 
 def store(buffer: Buffer) -> Struct:
@@ -70,7 +71,7 @@ def store(buffer: Buffer) -> Struct:
 def padded(source: Source, end: Derived) -> Source:
     """`source` with zeros from the row that `end` points to."""
     wrapper = struct("Padded", source.struct, source=source.struct, end=end)
-    return replace(source, struct=wrapper, flat=False)
+    return replace(source, struct=wrapper, flat=False, pointwise=False)
 
 
 def stream(

@@ -31,7 +31,8 @@ def emit(plan: Plan, source: Source, target: Target) -> None:
     axis = axis_index(target.recipe.scheme.axis, len(shape))
     moved = target.recipe.scheme.moved(shape)
     if not target.spec.size or target.width == 1 or prod(shape[axis + 1 :]) == 1:
-        if moved != shape and not source.flat:
+        cuts_rows = target.width < matrix_of(target.spec)[1]
+        if moved != shape and not (source.pointwise if cuts_rows else source.flat):
             return _emit_unfused(plan, source, target)
         return _along_rows(plan, replace(source, spec=Spec(moved, source.spec.dtype)), target)
     return _along_columns(plan, source, target, axis)
