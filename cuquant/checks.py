@@ -59,7 +59,7 @@ def finite(function: str, name: str, value: Any) -> float:
         value = math.inf if isinstance(value, int) and abs(value) >= 2**128 else float(value)
     if not abs(value) <= FLOAT32_MAX:
         raise ValueError(f"{function}: {name} must be finite in float32, not {value!r}")
-    return value
+    return value + 0.0  # -0.0 would find the plans cached for 0.0, so it becomes that
 
 
 def value_dtype(function: str, dtype: Any) -> DType:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cuquant import checks
-from cuquant.arrays import FLOAT32, Array, Spec
+from cuquant.arrays import FLOAT32, VALUE_DTYPES, Array, Spec
 from cuquant.cuda import delayed as gpu
 from cuquant.formats import Scheme, find_format
 from cuquant.interop import call, kind_of
 from cuquant.op import Op, Operand
-from cuquant.quantizer import Recipe
+from cuquant.quantizer import QUANTIZER_OPERANDS, Recipe
 from cuquant.reference import delayed as host
 
 LARGEST_MARGIN = 32
@@ -103,6 +103,8 @@ class DelayedScaling:
     def _operands_for(self, x: Array) -> tuple[Array, ...]:
         if not self._state:
             kind = kind_of(x)
+            if kind.spec(x).dtype not in VALUE_DTYPES:
+                return (None,) * len(QUANTIZER_OPERANDS)  # the call itself refuses x
             state = call(START, self.history, (kind.detach(x),))
             self._state = tuple([kind.variable(array) for array in state])
         return (None, None, None, *self._state)

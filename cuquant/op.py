@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, HOST, VALUE_DTYPES, VECTOR_BYTES, DType, Layout, Spec
+from cuquant.arrays import BFLOAT16, HOST, UINT8, VALUE_DTYPES, VECTOR_BYTES, DType, Layout, Spec
 from cuquant.arrays import device_name as where
 from cuquant.checks import blame, either
 
@@ -36,6 +36,11 @@ class Operand(NamedTuple):
                 raise TypeError(f"{self.name} must be an array, not None")
         elif spec.dtype not in self.dtypes:
             best = self.dtypes[0]
+            if best == UINT8 and spec.dtype.name.startswith("float8"):
+                raise TypeError(
+                    f"{self.name} must be uint8, not {spec.dtype}; "
+                    f"take its bytes with {self.name}.view(numpy.uint8), or .view(torch.uint8)"
+                )
             spelling = "ml_dtypes.bfloat16" if best == BFLOAT16 else f"numpy.{best}"
             raise TypeError(
                 f"{self.name} must be {either(self.dtypes)}, not {spec.dtype}; "
@@ -114,8 +119,13 @@ OPS: dict[str, Op] = {}  # by key, for calls that were written down
 
 def _repeats_memory(layout: Layout) -> bool:
     """Whether two indices name one element, as in a broadcast or a sliding window."""
-    start, end = layout.extent
-    return any(stride == 0 for _, stride in layout.steps) or end - start < layout.spec.nbytes
+    spanned = needed = layout.dtype.itemsize
+    for length, stride in sorted(layout.steps, key=lambda step: abs(step[1])):
+        spanned += (length - 1) * abs(stride)
+        needed *= length
+        if spanned < needed:
+            return True
+    return False
 
 
 class OverlapCheck:

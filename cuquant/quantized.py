@@ -1,7 +1,7 @@
 """`QuantizedArray`: codes and scales, with what is needed to read them."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from cuquant import checks, slicing
 from cuquant.arrays import FLOAT32, Array, DType, Shape, Spec, device_name
 from cuquant.compiling import is_compiling
 from cuquant.formats import FORMATS, Block, Scheme, checked_block, find_format
-from cuquant.interop import as_array, find_kind, kind_of, spec_of, to_host
+from cuquant.interop import as_array, find_kind, host_copy, kind_of, spec_of, to_host
 from cuquant.interop.kind import TRACED
 from cuquant.quantizer import as_counts
 from cuquant.reference import elements
@@ -68,7 +68,7 @@ class QuantizedArray:
         scales: Array,
         format: str,
         *,
-        shape: Sequence[int] | None = None,
+        shape: Sequence[int] | int | None = None,
         dtype: Any = ml_dtypes.bfloat16,
         block: Block | None = None,
         axis: int = -1,
@@ -93,7 +93,8 @@ class QuantizedArray:
             row_scaled=tensor_scale is not None and _is_per_row(tensor_scale, stored),
         )
         if shape is not None:
-            shape = tuple([checks.integer(_NAME, "each length of shape", n) for n in shape])
+            lengths = shape if isinstance(shape, Iterable) else [shape]
+            shape = tuple([checks.integer(_NAME, "each length of shape", n) for n in lengths])
         parts = (data, scales, tensor_scale, as_counts(_NAME, groups))
         dtype = checks.value_dtype(_NAME, dtype)
         with checks.blame(_NAME):
@@ -165,8 +166,8 @@ class QuantizedArray:
         )
 
     def get(self) -> "QuantizedArray":
-        """The same array with NumPy parts."""
-        return self.map(to_host)
+        """A copy with NumPy parts."""
+        return self.map(host_copy)
 
     def elements(self) -> np.ndarray:
         """The unscaled elements on the host, unpacked and laid out as `data`."""

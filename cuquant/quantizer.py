@@ -1,7 +1,7 @@
 """`Quantizer`: a format with its options, checked once."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from cuquant.arrays import (
 )
 from cuquant.compiling import is_compiling
 from cuquant.formats import Block, Format, Scheme, checked_block, find_format
-from cuquant.interop import PYTHON_VALUES, as_array, kind_of, spec_of, to_host
+from cuquant.interop import PYTHON_VALUES, as_array, host_copy, kind_of, spec_of, to_host
 from cuquant.op import Operand
 
 SMALLEST_SCALE = 2.0**-126
@@ -115,19 +115,23 @@ class Quantizer:
         scale = _scalar("scale", self.scale, _host_scale)
         seed = _scalar("seed", self.seed, _host_seed)
         groups = self.groups
-        if is_compiling():
-            literals = operands = (scale, seed, groups, None, None)
-        else:
-            counts: Any = as_counts("Quantizer", groups)
-            groups = tuple(counts.tolist()) if isinstance(groups, PYTHON_VALUES) else counts
-            literals = (scale, seed, groups, None, None)
+        literals = operands = (scale, seed, groups, None, None)
+        if not is_compiling():
+            counts = as_counts("Quantizer", groups)
+            if counts is not None and kind_of(counts).device(counts) == HOST:
+                counts = host_copy(counts)
+                groups = tuple(counts.tolist())
+            as_given = groups if isinstance(self.groups, PYTHON_VALUES) else counts
+            literals = (scale, seed, as_given, None, None)
             operands = (_as_operand(scale, FLOAT32), _as_operand(seed, UINT64), counts, None, None)
 
+        # Host values are read once, and kept as Python's own, which compare and hash.
         settle = object.__setattr__
         settle(self, "block", scheme.block)
         settle(self, "scale_rule", rule)
-        if isinstance(self.groups, list):
-            settle(self, "groups", tuple(groups))
+        settle(self, "scale", scale)
+        settle(self, "seed", seed)
+        settle(self, "groups", groups)
         settle(self, "_recipe", recipe)
         settle(self, "_operands", operands)
         settle(self, "_literals", literals)
@@ -173,9 +177,14 @@ class Quantizer:
         options = [
             f", {option.name}={getattr(self, option.name)!r}"
             for option in fields(self)
-            if option.init and option.kw_only and getattr(self, option.name) is not option.default
+            if option.init and option.kw_only and not _is_default(self, option)
         ]
         return f"Quantizer({self.format!r}{''.join(options)})"
+
+
+def _is_default(quantizer: Quantizer, option: Field[Any]) -> bool:
+    value = getattr(quantizer, option.name)
+    return value is None if option.default is None else value == option.default
 
 
 def _refuse(reason: str) -> None:
@@ -186,7 +195,7 @@ def _scalar(name: str, value: Any, check: Callable[[Any], float]) -> Array | flo
     """A number from the host that passed `check`, or a 0-d array that cannot be read here."""
     if value is None or (is_compiling() and isinstance(value, np.ndarray)):
         return value
-    if not isinstance(value, (int, float, np.generic)):
+    if not isinstance(value, (int, float, complex, str, np.generic)):
         array = as_array("Quantizer", name, value)
         if spec_of(array).shape:
             _refuse(f"{name} must be a number or a 0-d array, not {spec_of(array)}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, Array, DType, Spec
+from cuquant.arrays import FLOAT32, HOST, Array, DType, Spec
 from cuquant.checks import blame
 from cuquant.compiling import is_compiling, untraced
 from cuquant.interop.kind import Kind
@@ -89,6 +89,13 @@ def spec_of(array: Array) -> Spec:
 
 def to_host(array: Array) -> np.ndarray:
     return kind_of(array).to_host(array)
+
+
+def host_copy(array: Array) -> np.ndarray:
+    """`to_host` that never shares memory."""
+    values = to_host(array)
+    is_shared = kind_of(array).device(array) == HOST or not values.flags.writeable
+    return values.copy() if is_shared else values
 
 
 def as_array(function: str, name: str, value: Any, dtype: DType = FLOAT32) -> Array:

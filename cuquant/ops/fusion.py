@@ -17,7 +17,7 @@ from cuquant.cuda.sinks import Quantization
 from cuquant.delayed import DelayedScaling
 from cuquant.formats import FORMATS
 from cuquant.interop import as_array, call, find_kind, kind_of
-from cuquant.op import Op
+from cuquant.op import Op, Operand
 from cuquant.quantized import PART_NAMES, QuantizedArray
 from cuquant.quantizer import QUANTIZER_OPERANDS, Quantizer, Recipe
 from cuquant.reference import quantization as host
@@ -128,6 +128,8 @@ def _parts_of_out(function: str, out: object, recipe: Recipe, spec: Spec) -> tup
     scheme, rank = recipe.scheme, max(len(spec.shape), 1)
     wanted = (scheme.format, scheme.block, scheme.axis % rank, *spec)
     if (out.format, out.block, out.axis % rank, out.shape, out.dtype) != wanted:
+        with blame(function):
+            Operand("x").check(spec)  # the likelier fault
         raise ValueError(
             f"{function}: out must be {scheme.format} of {spec} with block={scheme.block!r} and "
             f"axis={scheme.axis}, not {out!r}"
