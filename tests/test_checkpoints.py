@@ -94,6 +94,28 @@ def test_a_saved_file_has_the_usual_permissions(path):
     assert path.stat().st_mode == path.with_name("usual").stat().st_mode
 
 
+def test_saving_over_a_private_file_keeps_it_private(path):
+    cq.save(path, {})
+    path.chmod(0o600)
+    cq.save(path, {"a": A})
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_save_and_load_agree_on_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cq.save("~/a.safetensors", {"a": A})
+    assert_same_bits(cq.load("~/a.safetensors")["a"], A)
+
+
+def test_saving_to_a_folder_names_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in (".", str(tmp_path)):
+        with pytest.raises(IsADirectoryError) as refusal:
+            cq.save(folder, {"a": A})
+        assert refusal.value.filename == folder
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_version_1_file_still_opens():
     loaded = cq.load(Path(__file__).parent / "data" / "version-1.safetensors")
     values = np.array([[6, -3, 1.5, 0, 0.5], [12, 2, -8, 4, 1]], FLOAT32)

@@ -53,5 +53,5 @@ def save(path: str | PathLike[str], tensors: Mapping[str, Any]) -> None:
         Of any kind, on the host or a GPU.
     """
     arrays, metadata = native.flatten(tensors)
-    with checks.blame("save"), staged(Path(path)) as draft:
+    with checks.blame("save"), staged(Path(path).expanduser()) as draft:
         write_safetensors(draft, arrays, metadata)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +13,19 @@ PREFIX = ".cuquant-"
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A path to create, on `target`'s file system. It becomes `target` if the block succeeds."""
+    """A path to create, on `target`'s file system. It becomes `target` if the block succeeds.
+
+    A file that it replaces hands on its permissions.
+    """
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "Is a folder", str(target))
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
     with TemporaryDirectory(prefix=PREFIX, dir=target.parent) as folder:
         draft = Path(folder, target.name)
         yield draft
+        if target.exists():
+            shutil.copymode(target, draft)
         os.replace(draft, target)
 
 
