@@ -261,6 +261,10 @@ def snapshot(folder):
         ("convert model out --format=mxfp4 --include=mpl", "matches no tensor"),
         ("convert nan.safetensors out --format=nvfp4", r"bad\n\x1b[2J holds NaN"),
         ("convert gptq.safetensors out --format=bfloat16", "cannot load p.weight"),
+        ("convert odd.safetensors out --format=mxfp4", "huge rounds up to infinity in mxfp4"),
+        ("convert odd.safetensors out --format=bfloat16 --include=huge", "infinity in bfloat16"),
+        ("convert odd.safetensors out --format=int8 --block=16x16 --include=row", "row: block="),
+        ("compare odd.safetensors --format=mxfp4", "huge rounds up to infinity in mxfp4"),
         ("compare nan.safetensors", "holds NaN"),
         ("compare model --plot=chart.txt", "ends in .png"),
         ("compare model --plot=nowhere/chart.png", "no folder"),
@@ -272,6 +276,8 @@ def test_a_refusal_is_one_line_and_changes_nothing(model, monkeypatch, capsys, a
     Path("link").symlink_to(model)
     write("nan.safetensors", {"a": normal((2, 32)), "bad\n\x1b[2J": np.full((2, 32), np.nan, "f")})
     write("gptq.safetensors", {"p.qweight": np.ones(4, "i"), "p.qzeros": np.ones(4, "i")})
+    row = cq.quantize(normal(32), "nf4")
+    cq.save("odd.safetensors", {"huge": np.full((2, 32), 3.4e38, "f"), "row": row})
     before = snapshot(model.parent)
     assert run(*arguments.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -362,6 +368,14 @@ def test_compare_takes_exact_and_zero_weights_and_plots(tmp_path, capsys):
     report = compare(capsys, source, "--format=mxfp4", "--hadamard", "--plot", chart)
     assert [row["snr_db"] is None for row in report["results"]] == [True] * 4 + [False] * 4
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_compare_passes_over_empty_packed_weights(tmp_path, capsys):
+    tensors = {
+        str(shape): cq.quantize(normal(shape), "int8") for shape in [(3, 0), (0, 3), (2, 32)]
+    }
+    cq.save(tmp_path / "a.safetensors", tensors)
+    assert compare(capsys, tmp_path / "a.safetensors", "--format=nvfp4")["weights"] == 64
 
 
 def test_compare_prints_a_table(model, capsys):

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, ceil_div, round_up
+from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, Spec, ceil_div, round_up
 from cuquant.checkpoints.stored import Tensor
+from cuquant.checks import blame
 from cuquant.formats import TILE_SIDES
 from cuquant.interop import to_host
 
@@ -100,7 +101,7 @@ class Weight:
         most = HOST_SLAB_VALUES if self._xp is np else GPU_SLAB_VALUES
         height = round_up(ceil_div(most, max(self._width, 1)), TALLEST_TILE)
         for index, matrix in enumerate(self._matrices()):
-            for start in range(0, self._rows, height):
+            for start in range(0, self._rows if self._width else 0, height):
                 slab = self._float32(matrix[start : start + height])
                 if self._rotation > 1:
                     slab = cq.hadamard(slab, self._rotation**-0.5, block=self._rotation)
@@ -126,30 +127,40 @@ class Weight:
             raise ValueError(f"{self.name} holds NaN or infinity; --exclude leaves it alone")
         return signal
 
+    def _noise(self, slab: Array, rounded: Array, format: str) -> float:
+        noise = _energy(rounded[: len(slab)] - slab)
+        if not math.isfinite(noise):
+            raise ValueError(
+                f"{self.name} rounds up to infinity in {format}; --exclude leaves it alone"
+            )
+        return noise
+
+    def _parts(self, quantizer: cq.Quantizer) -> tuple[Spec, Spec, Spec | None]:
+        with blame(self.name):
+            return quantizer._recipe.scheme.parts(self.shape, None)
+
     def measure(self, quantizers: list[cq.Quantizer]) -> list[Tally]:
         tallies = []
-        for quantizer in quantizers:
-            parts = quantizer._recipe.scheme.parts(self.shape, None)
+        for parts in map(self._parts, quantizers):
             tallies.append(Tally(math.prod(self.shape), sum(p.nbytes for p in parts if p)))
         for _, _, slab in self._slabs():
             signal = self._signal(slab)
             for quantizer, tally in zip(quantizers, tallies, strict=True):
                 rounded = cq.fake_quantize(self._as_if_whole(slab, quantizer), quantizer)
-                tally.add(Tally(signal=signal, noise=_energy(rounded[: len(slab)] - slab)))
+                tally.add(Tally(signal=signal, noise=self._noise(slab, rounded, quantizer.format)))
         return tallies
 
     def quantize(self, quantizer: cq.Quantizer) -> tuple[cq.QuantizedArray, Tally]:
         """The bytes that `cuquant.quantize` gives for the whole tensor, on the host."""
-        specs = quantizer._recipe.scheme.parts(self.shape, None)
+        specs = self._parts(quantizer)
         data, scales = np.empty(*specs[0]), np.empty(*specs[1])
         tile_rows = quantizer.block[0] if isinstance(quantizer.block, tuple) else 1
         tensor_scale, tally = None, Tally(math.prod(self.shape))
         for index, start, slab in self._slabs():
             signal = self._signal(slab)
             packed = cq.quantize(self._as_if_whole(slab, quantizer), quantizer)
-            tally.add(
-                Tally(signal=signal, noise=_energy(cq.dequantize(packed)[: len(slab)] - slab))
-            )
+            noise = self._noise(slab, cq.dequantize(packed), quantizer.format)
+            tally.add(Tally(signal=signal, noise=noise))
             packed = packed.get()
             self._place(data, index, start, packed.data[: len(slab)])
             if scales.ndim:
@@ -184,10 +195,9 @@ class Weight:
         tally = Tally(whole.size, whole.nbytes)
         for index, start, slab in self._slabs():
             signal, rounded = self._signal(slab), slab.astype(BFLOAT16)
-            tally.add(Tally(signal=signal, noise=_energy(rounded.astype(FLOAT32) - slab)))
+            noise = self._noise(slab, rounded.astype(FLOAT32), BFLOAT16.name)
+            tally.add(Tally(signal=signal, noise=noise))
             stack[index, start : start + len(slab)] = to_host(rounded)
-        if not math.isfinite(tally.noise):
-            raise ValueError(f"{self.name} passes bfloat16's range; --exclude leaves it alone")
         return whole, tally
 
 
