@@ -17,6 +17,7 @@ QUANTIZERS = [
     {"format": "fp8_e4m3", "block": "row"},
     {"format": "int8", "block": (128, 128)},
     {"format": "mxfp8", "axis": 0},
+    {"format": "int8", "block": "row", "axis": 0},
     {"format": "nvfp4", "groups": [2**40]},
 ]
 

@@ -108,3 +108,21 @@ def test_scratch_memory_is_small(options):
         cq.dequantize(cq.quantize(x, quantizer(options)))
         cq.fake_quantize(x, quantizer(options))
     assert array.scratch_bytes < 2**20
+
+
+@pytest.mark.parametrize("options", QUANTIZERS, ids=case_id)
+def test_columns_take_a_temporary_only_for_nvfp4_tiles(options):
+    array = Planner()
+    x = array((16384, 8192), BFLOAT16)
+    cq.dequantize(cq.quantize(x, quantizer(options, axis=0)))
+    cq.fake_quantize(x, quantizer(options, axis=0))
+    temporaries = array.scratch_bytes / (2 * 16384 * 8192)
+    assert temporaries == pytest.approx(int(options.get("block") == (16, 16)), abs=0.01)
+
+
+@pytest.mark.parametrize("options", [{"block": (16, 16)}, {"axis": 1}], ids=case_id)
+def test_more_tiny_matrices_than_a_grid_holds_are_refused(options):
+    array = Planner()
+    cq.quantize(array((2**31 - 1, 2, 2), BFLOAT16), "int8", **options)
+    with pytest.raises(ValueError, match=r"^quantize: .* 2147483648 blocks .* split the call"):
+        cq.quantize(array((2**31, 2, 2), BFLOAT16), "int8", **options)

@@ -109,6 +109,23 @@ def test_any_axis_is_moveaxis(backend, shape, axis):
     assert_same_bits(cq.dequantize(q), np.moveaxis(cq.dequantize(moved), -1, axis))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "int8", "block": "row"},
+        {"format": "nf4", "block": 256},
+        {"format": "fp8_e4m3", "block": (16, 64)},
+        {"format": "nvfp4", "row_scaled": True},
+    ],
+    ids=case_id,
+)
+def test_scales_that_span_several_transposed_patches(kernels, options):
+    for shape, axis in [((2, 301, 67), 1), ((270, 3, 45), 0)]:
+        x = varied(shape)
+        x[1, 2, 3] = np.nan
+        check(kernels, x, quantizer(options, axis=axis))
+
+
 @pytest.mark.parametrize("block", FORMATS["fp8_e4m3"].blocks, ids=case_id)
 def test_every_block(kernels, block):
     shape = (2, 150, 264) if isinstance(block, tuple) else (3, 9000)

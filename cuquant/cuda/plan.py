@@ -11,6 +11,7 @@ from cuquant.arrays import UINT8, DType, Shape, Spec, ceil_div, round_up
 from cuquant.cuda.params import Buffer, Derived, Field, Struct, TemplateArgument, instance, struct
 
 WARP = 32
+MOST_BLOCKS = 2**31 - 1  # along a grid's x
 SCRATCH_ALIGNMENT = 256
 UPLOAD_BYTES = 2048  # kUploadBytes in copy.cu
 UPLOAD_THREADS = 256
@@ -70,6 +71,11 @@ class Plan:
         cluster: int = 1,
     ) -> None:
         """Add a launch, unless its grid is empty. Kernels must open with `await_inputs()`."""
+        if _dim3(grid)[0] > MOST_BLOCKS:
+            raise ValueError(
+                f"this shape needs {_dim3(grid)[0]} blocks of threads, and a GPU takes "
+                f"{MOST_BLOCKS} at once; split the call along a leading axis"
+            )
         if 0 not in _dim3(grid):
             launch = Launch(kernel, _dim3(grid), _dim3(block), parameters, shared_bytes, cluster)
             self.launches.append(launch)

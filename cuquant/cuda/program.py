@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from cuquant.arrays import HOST, VECTOR_BYTES, Layout, Spec
+from cuquant.checks import blame
 from cuquant.cuda import copy
 from cuquant.cuda.params import Buffer, Derived, pack_fields
 from cuquant.cuda.plan import Device, Launch, Plan
@@ -102,7 +103,8 @@ class Program:
         layouts: Sequence[Layout | None],
         results: Sequence[Spec | None],
     ) -> None:
-        plan = make_plan(gpu.device, op, options, layouts, results)
+        with blame(op.name):
+            plan = make_plan(gpu.device, op, options, layouts, results)
         self.gpu = gpu
         self.allocations = results[len(layouts) - len(op.operands) :]
         self.scratch_bytes = plan.scratch_bytes

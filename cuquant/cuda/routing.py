@@ -125,19 +125,27 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
 
 
 def _wide_scaler(
-    plan: Plan, source: Source, target: Quantization, groups: slots.Groups | None = None
+    plan: Plan,
+    source: Source,
+    target: Quantization,
+    groups: slots.Groups | None = None,
+    split: tuple[int, int] | None = None,
 ) -> Struct:
-    """The scaler of a scale that no block holds. A computed one costs a first pass."""
+    """The scaler of a scale that no block holds. A computed one costs a first pass.
+
+    `split` is that of the transpose between the source and the scales' blocks, if there is one.
+    """
     if not target.is_computed:
         return sinks.known_scaler(plan, target)
-    widest = target.widest_block
-    count = matrix_of(source.spec)[0] if widest == "row" else 1
-    if widest == "tensor" and target.groups is not None:
-        count = target.groups.size
-    peaks = plan.zeros((count + 1,), UINT32)
-    each = slots.of_block(widest, source.spec.shape, groups)
+    shape, scheme, widest = target.spec.shape, target.recipe.scheme, target.widest_block
+    _, scales, tensor_scale = scheme.parts(shape, target.groups.spec if target.groups else None)
+    peaks = plan.zeros(((tensor_scale or scales).size + 1,), UINT32)
+    each = slots.of_block(widest, scheme.moved(shape), groups)
     measure = struct("Measure", each, peaks=peaks, slots=each)
-    drivers.stream(plan, source, measure, flat=widest == "tensor", backwards=True)
+    if split is None or widest == "tensor":
+        drivers.stream(plan, source, measure, flat=widest == "tensor", backwards=True)
+    else:
+        drivers.transpose(plan, source, measure, split)
     return sinks.measured_scaler(target, peaks, each)
 
 
@@ -145,14 +153,16 @@ def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) 
     shape, scheme = target.spec.shape, target.recipe.scheme
     if source.runs > 1 or not (source.flat or axis == len(shape) - 2):
         return _emit_unfused(plan, source, target)
-    split, block, widest = (axis, axis + 1), scheme.block, target.widest_block
-    returns = target.round_trip is not None
+    split, returns = (axis, axis + 1), target.round_trip is not None
 
     found = warp_sink(plan, target)
     if found and found[1] * VECTOR <= PATCH_ROWS:
         return drivers.transpose(plan, source, found[0], split, returns=returns)
-    if widest == "tensor" and not isinstance(block, tuple):
-        sink = sinks.sink(plan, target, _wide_scaler(plan, source, target))
+    # nvfp4's tiles need a driver that holds them. And only a plain load is sure to yield zeros
+    # past the matrix's edge, where a first pass has no slot to put a peak in.
+    is_held = isinstance(scheme.block, tuple) and target.format.family == "nvfp4"
+    if not is_held and (source.pointwise or target.widest_block == "tensor"):
+        sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, split=split))
         return drivers.transpose(plan, source, sink, split, returns=returns)
 
     turned = plan.scratch(scheme.moved(shape), target.spec.dtype)
