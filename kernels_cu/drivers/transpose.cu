@@ -42,8 +42,11 @@ struct TransposedPatch {
   DEVICE Vector<T>& at(int row, int fragment) { return fragments[row][fragment ^ row / kVector]; }
 };
 
+// Left to choose for Blackwell, the compiler spills in order to fit one more block.
+constexpr int kLeastBlocks = CQ_ARCH >= 100 ? 2 : 0;
+
 template <class Source, class Sink, bool kAligned, bool kReturns>
-__global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads)
+__global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads, kLeastBlocks)
     transpose(Source source, Sink sink, BatchShape shape) {
   using T = typename Source::Value;
   constexpr int kRowsAtOnce = TransposePatch<T>::kThreads / kSquaresDown;
