@@ -103,18 +103,20 @@ class QuantizedArray:
             check_parts(scheme, shape, *[None if part is None else spec_of(part) for part in parts])
 
     @classmethod
-    def _of(cls, parts: Sequence[Array], scheme: Scheme, spec: Spec) -> "QuantizedArray":
+    def _of(
+        cls, parts: Sequence[Array], scheme: Scheme, spec: tuple[Shape, DType]
+    ) -> "QuantizedArray":
         """Wrap parts that are known to fit."""
         q = object.__new__(cls)
         q._assign(parts, scheme, spec)
         return q
 
-    def _assign(self, parts: Sequence[Array], scheme: Scheme, spec: Spec) -> None:
+    def _assign(self, parts: Sequence[Array], scheme: Scheme, spec: tuple[Shape, DType]) -> None:
         self.data, self.scales, self.tensor_scale, self.groups = parts
         self.shape, self.dtype = spec
         if scheme.axis != -1:
-            axis = checks.axis_index(scheme.axis, len(spec.shape))
-            scheme = slicing.with_axis(scheme, -1 if axis >= len(spec.shape) - 1 else axis)
+            axis = checks.axis_index(scheme.axis, self.ndim)
+            scheme = slicing.with_axis(scheme, -1 if axis >= self.ndim - 1 else axis)
         self._scheme = scheme
         if not is_compiling() and "jax" in sys.modules:
             _join_jax()  # now, since jit takes its arguments apart before any call can

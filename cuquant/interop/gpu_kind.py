@@ -40,6 +40,15 @@ class GpuKind(Kind):
     def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
         """A new dense array on the current device, which is `like`'s, and its address."""
 
+    def allocate(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
+        """The results that no `out` stands for. Their addresses are added to `addresses`."""
+        results = []
+        for spec in program.allocations:
+            array, address = (None, 0) if spec is None else self.empty(spec, like)
+            results.append(array)
+            addresses.append(address)
+        return results
+
     @abstractmethod
     def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
         """Run `program` on this kind's current stream, with scratch that is safe there."""
@@ -70,16 +79,12 @@ class GpuKind(Kind):
 
         previous = program.gpu.enter()
         try:
-            results = list(outs)
-            for spec in program.allocations:
-                array, address = (None, 0) if spec is None else self.empty(spec, operands[0])
-                results.append(array)
-                addresses.append(address)
+            results = self.allocate(program, addresses, operands[0])
             self.launch(program, addresses, operands[0])
         finally:
             if previous is not None:
                 program.gpu.leave(previous)
-        return results
+        return [*outs, *results] if outs else results
 
 
 @lru_cache(maxsize=CACHED_PROGRAMS)

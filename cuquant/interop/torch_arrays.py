@@ -35,11 +35,16 @@ _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 
 @lru_cache(maxsize=CACHED_PROGRAMS)
-def _dense(spec: Spec) -> tuple[Shape, Shape, Any]:
-    """The shape, the strides in elements and the dtype of a new tensor."""
-    lengths = [max(length, 1) for length in spec.shape]
-    steps = tuple(prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
-    return spec.shape, steps, TORCH_DTYPES[spec.dtype]
+def _allocations(program: Program) -> list[tuple[Shape, Shape, Any] | None]:
+    """The shape, the strides in elements and the dtype of each new result."""
+
+    def steps(shape: Shape) -> Shape:
+        return tuple(prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
+
+    return [
+        spec and (spec.shape, steps(spec.shape), TORCH_DTYPES[spec.dtype])
+        for spec in program.allocations
+    ]
 
 
 def numpy_dtype(dtype: Any) -> DType:
@@ -86,19 +91,25 @@ class TorchArrays(GpuKind, Framework):
         return open_gpu(device)
 
     def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
-        shape, steps, dtype = _dense(spec)
-        if like.get_device() == torch._C._cuda_getDevice():
-            tensor = _empty_on_current_gpu(shape, steps, dtype)
-        else:
-            tensor = like.new_empty(shape, dtype=dtype)
+        tensor = like.new_empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
         return tensor, tensor.data_ptr()
+
+    def allocate(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
+        if like.get_device() != torch._C._cuda_getDevice():
+            return super().allocate(program, addresses, like)
+        results = []
+        for arguments in _allocations(program):
+            tensor = arguments and _empty_on_current_gpu(*arguments)
+            results.append(tensor)
+            addresses.append(0 if tensor is None else tensor.data_ptr())
+        return results
 
     def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
         # torch.cuda.current_stream() builds an object, which takes longer than a launch.
         stream = torch._C._cuda_getCurrentRawStream(like.get_device())
         if program.scratch_bytes:
-            _held, scratch = self.empty(Spec((program.scratch_bytes,), UINT8), like)
-            program.run(addresses, scratch, stream)
+            scratch = like.new_empty(program.scratch_bytes, dtype=torch.uint8)
+            program.run(addresses, scratch.data_ptr(), stream)
         else:
             program.run(addresses, 0, stream)
 

@@ -32,6 +32,8 @@ _PLAIN_TYPES = (str, int, float, bool)
 def as_quantizer(
     function: str, format: AnyQuantizer, options: dict[str, Any] | None = None
 ) -> Quantizer | DelayedScaling:
+    if not options and type(format) is str and format in _DEFAULTS:
+        return _DEFAULTS[format]
     if isinstance(format, Quantizer | DelayedScaling):
         if options:
             raise TypeError(
@@ -39,8 +41,6 @@ def as_quantizer(
                 f"got {', '.join(options)}"
             )
         return format
-    if not options and type(format) is str and format in _DEFAULTS:
-        return _DEFAULTS[format]
     options = options or {}
     is_plain = type(format) is str and all(type(x) in _PLAIN_TYPES for x in options.values())
     if is_plain and not is_compiling():
@@ -83,15 +83,14 @@ class Quantizing:
         x = operands[0]
         if (kind := find_kind(x)) is None:
             x = as_array(name, self.op.operands[0].name, x)
-            kind = kind_of(x)
-        recipe, spec = chosen._recipe, kind.spec(x)
+            kind, operands = kind_of(x), (x, *operands[1:])
+        recipe, (shape, dtype) = chosen._recipe, kind.spec(x)
         if self._reshape is not None:
-            spec = Spec(self._reshape(options, spec.shape), spec.dtype)
-        outs = () if out is None else _parts_of_out(name, out, recipe, spec)
-        operands = (x, *operands[1:], *chosen._operands_for(x))
-        results = call(self.op, (options, recipe), operands, outs)
+            shape = self._reshape(options, shape)
+        outs = () if out is None else _parts_of_out(name, out, recipe, Spec(shape, dtype))
+        results = call(self.op, (options, recipe), operands + chosen._operands_for(x), outs)
         if out is None:
-            out = QuantizedArray._of(results[:_PARTS], recipe.scheme, spec)
+            out = QuantizedArray._of(results[:_PARTS], recipe.scheme, (shape, dtype))
         return (out, *results[_PARTS:])
 
     def _results(self, options: tuple[Any, Recipe], *specs: Any) -> tuple[Spec | None, ...]:
