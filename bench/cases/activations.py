@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from math import prod
+from math import pi, prod, sqrt
 from typing import Any
 
+import cupy
 import numpy as np
 
 import cuquant as cq
@@ -69,6 +70,17 @@ def _swiglu_to_mxfp8(x: Any) -> Any:
     exponents = (least.view(torch.int32) + 0x7FFFFF) >> 23
     multipliers = ((254 - exponents) << 23).view(torch.float32)
     return (y * multipliers).to(torch.float8_e4m3fn), exponents.to(torch.uint8)
+
+
+def _cupy_gelu(x: Array) -> Array:
+    wide = x.astype(FLOAT32)
+    inner = sqrt(2 / pi) * wide * (1 + 0.044715 * wide * wide)
+    return (0.5 * wide * (1 + cupy.tanh(inner))).astype(x.dtype)
+
+
+def _cupy_swiglu(x: Array) -> Array:
+    a, b = cupy.split(x.astype(FLOAT32), 2, axis=-1)
+    return (a / (1 + cupy.exp(-a)) * b).astype(x.dtype)
 
 
 def _liger_swiglu(x: Any) -> Callable[[], Any]:
@@ -136,9 +148,11 @@ def activation(
 
 
 def _compared() -> Iterator[Case]:
-    yield activation("gelu", target=320, peers=_torch_peers(_gelu))
+    peers = {**_torch_peers(_gelu), "CuPy": eager(_cupy_gelu, on_cupy=True)}
+    yield activation("gelu", target=320, peers=peers)
     yield activation("gelu_backward", target=475, peers=_torch_peers(_gelu_backward))
     peers = {**_torch_peers(_swiglu), "Liger": Peer(_liger_swiglu)}
+    peers["CuPy"] = eager(_cupy_swiglu, on_cupy=True)
     yield activation("swiglu", target=238, peers=peers)
     peers = {**_torch_peers(_swiglu_backward), "Liger": Peer(_liger_swiglu_backward)}
     yield activation("swiglu_backward", target=400, peers=peers)
