@@ -156,6 +156,11 @@ def test_a_format_of_known_parts_is_one_row(kernels, monkeypatch):
     check(kernels, varied((9, 72)), cq.Quantizer("fp4"))
 
 
+def test_a_new_format_may_have_long_blocks_of_scale_bytes(kernels, monkeypatch):
+    monkeypatch.setitem(FORMATS, "long_mx", Format("long_mx", E2M1, "mx", (256,), MX_RULES))
+    check(kernels, varied((520, 8)), cq.Quantizer("long_mx", axis=0), decodes=False)
+
+
 GROUPED = [
     {"format": "fp8_e4m3"},
     {"format": "int8", "scale": 0.5},

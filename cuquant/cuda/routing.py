@@ -158,9 +158,10 @@ def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) 
     found = warp_sink(plan, target)
     if found and found[1] * VECTOR <= PATCH_ROWS:
         return drivers.transpose(plan, source, found[0], split, returns=returns)
-    # nvfp4's tiles need a driver that holds them. And only a plain load is sure to yield zeros
-    # past the matrix's edge, where a first pass has no slot to put a peak in.
-    is_held = isinstance(scheme.block, tuple) and target.format.family == "nvfp4"
+    # A first pass gives only float32 scales: bytes need a driver that holds their block. And only a
+    # plain load is sure to yield zeros past the matrix's edge, where there is no slot for a peak.
+    family = target.format.family
+    is_held = family == "mx" or (family == "nvfp4" and isinstance(scheme.block, tuple))
     if not is_held and (source.pointwise or target.widest_block == "tensor"):
         sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, split=split))
         return drivers.transpose(plan, source, sink, split, returns=returns)
