@@ -32,6 +32,7 @@ QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
     ),
     ("mxfp8", {"axis": 0}, 160),
     ("mxfp4", {"axis": 0}, None),
+    ("int8", {"block": "row", "axis": 0}, None),
     ("mxfp8_e5m2", {}, None),
     ("fp8_e5m2", {"scale": 0.001}, None),
     ("nvfp4", {"block": (16, 16)}, None),
@@ -43,9 +44,9 @@ DEQUANTIZE_TARGETS = {"mxfp4": 124, "nf4": 125}
 
 
 def sample(shape: Shape, dtype: DType) -> Array:
-    """The peak is in the first row, so the rows that are checked give the tensor's scale."""
+    """The peaks are in the first row, so the rows that are checked give every wide scale."""
     x = normal(shape, dtype)
-    x[0, :1].set(np.array([8], dtype))
+    x[:1].set(np.full((1, shape[1]), 8, dtype))
     return x
 
 
@@ -54,7 +55,8 @@ def stored_bytes(quantizer: cq.Quantizer, shape: Shape) -> int:
 
 
 def _reads(quantizer: cq.Quantizer) -> int:
-    one_scale = quantizer.block == "tensor" or quantizer.format == "nvfp4"
+    whole_columns = quantizer.block == "row" and quantizer.axis == 0
+    one_scale = quantizer.block == "tensor" or quantizer.format == "nvfp4" or whole_columns
     return 2 if one_scale and quantizer.scale is None and not quantizer.row_scaled else 1
 
 
