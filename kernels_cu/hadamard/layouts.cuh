@@ -40,7 +40,8 @@ struct AlongRows {
       const int count = count_before<kAligned>(length, position(spot), run < runs);
       return {run, position(spot), run * length + position(spot), count, kAligned};
     } else {
-      return {0, spot, spot, spot < runs << kRunBits ? kVector : 0, true};
+      constexpr bool kTilesAreFull = kRowBits + kBandBits + kColumnBits <= kRunBits;
+      return {0, spot, spot, kTilesAreFull || spot < runs << kRunBits ? kVector : 0, true};
     }
   }
 
