@@ -5,6 +5,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import cupy
 import numpy as np
 
 import cuquant as cq
@@ -31,6 +32,12 @@ def _torch_backward(grad: Any, y: Any) -> Any:
     import torch
 
     return torch._softmax_backward_data(grad, y, -1, y.dtype)
+
+
+def _cupy_softmax(x: Array) -> Array:
+    wide = x.astype(FLOAT32)
+    weights = cupy.exp(wide - wide.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True)).astype(x.dtype)
 
 
 def _liger_softmax(x: Any) -> Callable[[], Any]:
@@ -124,7 +131,7 @@ def _peers(function: Callable[..., Any], liger: Callable[..., Any]) -> dict[str,
 
 
 def _softmax_cases() -> Iterator[Case]:
-    forward = _peers(_torch_softmax, _liger_softmax)
+    forward = {**_peers(_torch_softmax, _liger_softmax), "CuPy": eager(_cupy_softmax, on_cupy=True)}
     backward = _peers(_torch_backward, _liger_backward)
     for length, target in SOFTMAX.items():
         yield transform(cq.softmax, rows_of(length), target=target, peers=forward)
