@@ -5,6 +5,7 @@
 #include <common/ptx/convert.cuh>
 #include <common/ptx/exact.cuh>
 #include <common/ptx/logic.cuh>
+#include <common/ptx/maximum.cuh>
 #include <common/ptx/memory.cuh>
 
 __global__ void apply_helpers(const u32* operands, u32* results, i64 columns) {
@@ -29,6 +30,8 @@ __global__ void apply_helpers(const u32* operands, u32* results, i64 columns) {
       pack_pair<bf16>(x, y),
       multiply_pairs<f16>(a, b),
       multiply_pairs<bf16>(a, b),
+      larger_pairs<f16>(a, b),
+      larger_pairs<bf16>(a, b),
       select_bits(a, b, c),
       kHasFp8Conversion ? pack_fp8_pair<4>(x, y) : 0u,
       kHasFp8Conversion ? pack_fp8_pair<5>(x, y) : 0u,

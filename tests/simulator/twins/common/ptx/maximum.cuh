@@ -4,9 +4,13 @@
 
 template <class T>
 u32 larger_pairs(u32 a, u32 b) {
-  const auto larger = [&](int half) {
-    const double other = half_of_pair<T>(b, half);
-    return other != other || half_of_pair<T>(a, half) > other ? a : b;
+  constexpr u32 kNan = 0x7FFF;
+  const auto larger = [&](int half) -> u32 {
+    const double ours = half_of_pair<T>(a, half), theirs = half_of_pair<T>(b, half);
+    const u16 our_bits = a >> 16 * half, their_bits = b >> 16 * half;
+    if (ours != ours && theirs != theirs) return kNan;
+    if (ours == theirs) return our_bits & their_bits;  // +0 beats -0
+    return theirs != theirs || ours > theirs ? our_bits : their_bits;
   };
-  return (larger(0) & 0xFFFF) | (larger(1) & 0xFFFF0000);
+  return larger(0) | larger(1) << 16;
 }
