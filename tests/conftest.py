@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from cuquant.cuda.sources import digest
@@ -21,6 +22,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.helpers")
 
 NO_GPU = "no GPU"
+LARGE_BYTES = 48 * 10**9
 PASSED_DIGEST = Path(__file__).with_name("kernels.digest")
 
 
@@ -36,6 +38,20 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip(NO_GPU)
+
+
+@pytest.fixture(autouse=True)
+def room_for_large_tests(request):
+    if not request.node.get_closest_marker("large"):
+        yield
+        return
+    import cupy
+
+    if cupy.cuda.Device().mem_info[1] < LARGE_BYTES:
+        pytest.skip(f"needs {LARGE_BYTES // 10**9} GB of GPU memory")
+    with FileLock(request.config.cache.mkdir("locks") / "large"):
+        yield
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -78,7 +78,6 @@ def test_the_host_check_can_fail(fault):
 
 
 @pytest.mark.gpu
-@pytest.mark.large
 def test_demo_on_a_gpu_checks_and_times(capsys):
     assert main(["demo"]) == 0
     printed = fields(capsys.readouterr().out)

@@ -29,7 +29,6 @@ def runs():
             yield pytest.param(on_gpu, id=f"{page.name}-gpu", marks=pytest.mark.gpu)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("blocks", list(runs()))
 def test_a_page_runs_from_top_to_bottom(blocks, tmp_path, monkeypatch):
     for framework in re.findall(r"^import (torch|jax)", "".join(blocks), re.MULTILINE):

@@ -57,7 +57,6 @@ def test_sums_and_dots(backend, shape, types):
     assert_sums(sums, "tsn,tse->en", per_slot, chosen)
 
 
-@pytest.mark.large
 def test_sums_have_one_order(gpu):
     indices = np.random.default_rng(0).integers(0, 128, (4097, 4), INT32)
     operands = (gpu.put(normal((4097, 288), FLOAT32)), gpu.put(indices), None)

@@ -60,7 +60,6 @@ def test_the_identity_gives_the_matrix(backend):
     assert_same_bits(got, scipy.linalg.hadamard(256, FLOAT16))
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("power", range(21))
 def test_every_power_of_two_and_the_lengths_below(gpu, power):
     size = 2**power

@@ -61,7 +61,6 @@ def test_without_nvrtc_or_with_an_old_gpu(monkeypatch):
         runtime.open_gpu(99)
 
 
-@pytest.mark.large
 def test_a_wheel_works_elsewhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("cuquant", "kernels_cu"):

@@ -41,5 +41,3 @@ def test_the_last_row_is_as_when_run_alone(gpu, shape):
         check(cq.fake_quantize(x, chosen), want, case_id(options))
     check(cq.prune(x, gpu.put(np.ones(shape[1], bool))), row, "prune")
     check(cq.fake_quantize(x[:, 1:], "mxfp4"), cq.fake_quantize(row[:, 1:], "mxfp4"), "a view")
-    del x
-    cupy.get_default_memory_pool().free_all_blocks()

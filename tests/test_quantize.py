@@ -90,7 +90,6 @@ def test_ragged_shapes_and_axes(kernels, case):
     )
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("options", QUANTIZERS, ids=case_id)
 def test_large_matrices(any_gpu, options):
     for axis in (-1, 0):

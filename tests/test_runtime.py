@@ -70,7 +70,6 @@ def test_a_graph_freezes_host_values_and_reads_device_values(gpu):
         assert_same_bits(scaled, cq.fake_quantize(values, twin))
 
 
-@pytest.mark.large
 def test_threads_on_their_own_streams_need_no_waits(gpu):
     def work(seed):
         values = varied(SHAPE, seed=seed)
@@ -147,7 +146,6 @@ print(cuquant.fake_quantize(cupy.asarray(numpy.float32([6, 5])), "mxfp4").get().
 """
 
 
-@pytest.mark.large
 def test_the_disk_cache_is_shared_and_sees_headers(gpu, tmp_path):
     for folder in ("cuquant", "kernels_cu"):
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -62,7 +62,6 @@ def test_parts_merge_in_several_steps(kernels):
     assert_softmax(cq.softmax(kernels.put(x)), x)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("power", range(3, 21))
 def test_either_side_of_every_threshold(gpu, power):
     """The planner's thresholds are powers of two and their triples, in vectors of 8."""
@@ -73,7 +72,6 @@ def test_either_side_of_every_threshold(gpu, power):
             assert_same_bits(cq.softmax(gpu.put(zeros)), np.full_like(zeros, 1 / width))
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("first", range(1, 260, 37))
 def test_every_short_width(gpu, first):
     for width in range(first, first + 37):
@@ -81,7 +79,6 @@ def test_every_short_width(gpu, first):
         assert_softmax(cq.softmax(gpu.put(x)), x)
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("width", [8192, 16384, 32768])
 def test_enough_rows_to_fill_the_gpu(gpu, width):
     """Fewer rows would be spread over clusters."""

@@ -28,8 +28,6 @@ def test_the_last_row_is_as_when_run_alone(gpu, shape):
     assert_softmax_backward(cq.softmax_backward(x, y, out=y)[-1:], row, last)
     assert_hadamard(cq.hadamard(x, out=y)[-2:], x[-2:].get())
     assert not y[0].get().any()
-    del x, y
-    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def test_the_last_column_and_the_end_of_one_long_row(gpu):
@@ -44,8 +42,6 @@ def test_the_last_column_and_the_end_of_one_long_row(gpu):
     cq.softmax(x.reshape(-1), out=y.reshape(-1))
     want = np.exp([0.0, 30.0]) / (x.size - 8 + 8 * np.exp(30.0))
     np.testing.assert_allclose(y[-1, -9:-7].get().astype(float), want, rtol=2.0**-7)
-    del x, y
-    cupy.get_default_memory_pool().free_all_blocks()
 
 
 def test_a_graph_replays_on_new_inputs(any_gpu):
