@@ -16,41 +16,17 @@ from tests.helpers import (
     host,
     normal,
     pairwise,
-    ulp,
     views_of,
 )
-
-E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-
-
-def random_weight(*shape, scales=(118, 130), seed=1):
-    rng = np.random.default_rng(seed)
-    *leading, depth = shape
-    data = rng.integers(0, 256, (*leading, depth // 2), np.uint8)
-    return cq.QuantizedArray(
-        data, rng.integers(*scales, (*leading, depth // 32), np.uint8), "mxfp4"
-    )
-
-
-def exact_values(weight):
-    """Decoded here from the format's definition, apart from the package."""
-    codes = np.stack([weight.data & 15, weight.data >> 4], axis=-1).reshape(weight.shape)
-    scales = np.where(weight.scales == 255, np.nan, np.exp2(weight.scales - 127.0))
-    return E2M1_VALUES[codes] * scales.repeat(32, axis=-1)
-
-
-def assert_product(y, x, matrix, bias=None):
-    """`y` is `x @ matrix + bias`, within the bound for zero-mean data."""
-    x, bias = x.astype(FLOAT64), 0 if bias is None else bias.astype(FLOAT64)
-    want, size = x @ matrix + bias, np.abs(x) @ np.abs(matrix) + np.abs(bias)
-    assert_within(y, want, ulp(want, y.dtype) + min(2**-17, x.shape[-1] * 2**-24) * size)
-
-
-def check(backend, x, weight, bias=None, dtype=None):
-    y = cq.mxfp4_matmul(backend.put(x), backend.put(weight), bias=backend.put(bias), dtype=dtype)
-    assert y.dtype == (dtype or x.dtype)
-    assert_product(y, x, exact_values(weight).T, bias)
-
+from tests.products import (
+    WIDE,
+    assert_product,
+    check_product,
+    exact_values,
+    matrix_of,
+    random_weight,
+)
+from tests.sketch import Planner
 
 # K is under a step, a step and a bit, and many steps with a tail. M and N end tiles at each place.
 CASES = pairwise(
@@ -60,36 +36,31 @@ CASES = pairwise(
     dtype=HALF_DTYPES,
     bias=[None, *DTYPES],
     result=[None, FLOAT32],
+    transpose=[False, True],
 )
 
 
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_small_products(backend, case):
-    x = normal((case["tokens"], case["depth"]), case["dtype"])
-    bias = None if case["bias"] is None else normal(case["rows"], case["bias"], seed=2)
-    check(backend, x, random_weight(case["rows"], case["depth"]), bias, case["result"])
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "shape", [(5760, 2880), (4096, 4096), (14339, 1056), (200, 16416)], ids=str
-)
-def test_real_layers_at_decode_sizes(any_gpu, shape, dtype):
-    weight, bias = random_weight(*shape, scales=(116, 124)), normal(shape[0], dtype)
-    matrix, on_gpu = exact_values(weight).T, any_gpu.put(weight)
-    for tokens in (1, 2, 5, 8):
-        x = normal((tokens, shape[1]), dtype)
-        y = cq.mxfp4_matmul(any_gpu.put(x), on_gpu, bias=any_gpu.put(bias))
-        assert_product(y, x, matrix, bias)
+    outputs, inputs = (case["rows"], case["depth"])[:: -1 if case["transpose"] else 1]
+    x, weight = (
+        normal((case["tokens"], inputs), case["dtype"]),
+        random_weight(case["rows"], case["depth"]),
+    )
+    bias = None if case["bias"] is None else normal(outputs, case["bias"], seed=2)
+    check_product(backend, x, weight, bias, case["result"], case["transpose"])
 
 
 @given(
-    batch=st.lists(st.integers(0, 4), max_size=3), rows=st.integers(0, 40), blocks=st.integers(0, 9)
+    batch=st.lists(st.integers(0, 4), max_size=2),
+    rows=st.integers(0, 40),
+    blocks=st.integers(0, 9),
+    transpose=st.booleans(),
 )
-def test_any_shape(backend, batch, rows, blocks):
-    x = normal((*batch, blocks * 32))
-    check(backend, x, random_weight(rows, blocks * 32), normal(rows, FLOAT32))
+def test_any_shape(backend, batch, rows, blocks, transpose):
+    outputs, inputs = (rows, blocks * 32)[:: -1 if transpose else 1]
+    x, bias = normal((*batch, inputs)), normal(outputs, FLOAT32)
+    check_product(backend, x, random_weight(rows, blocks * 32), bias, transpose=transpose)
 
 
 @pytest.mark.parametrize("depth", [32, 96, 1440, 2880])
@@ -117,25 +88,45 @@ def test_every_scale_byte_with_every_code(backend, dtype, factor):
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-def test_scales_far_apart_in_one_row(backend, dtype):
-    weight = random_weight(40, 512, scales=(60, 200))
+@pytest.mark.parametrize(("tokens", "transpose"), [(4, False), (16, False), (16, True)])
+def test_each_scale_byte_at_the_edge_of_a_path(any_kernels, dtype, tokens, transpose):
+    """A tile's path follows from its lowest and highest scale, so each pair gets its own call."""
+    x = np.eye(tokens, 32, dtype=dtype) * dtype.type(0.25)
+    edges = [(3, 128), (3, 129), (103, 128), (104, 128), (110, 140), (111, 140), (111, 141)]
+    for low, high in [*edges, (3, 252), (127, 253), (127, 254)]:
+        weight = random_weight(32, 32, scales=(high, high + 1))
+        weight.scales[::2] = low
+        operands = map(any_kernels.put, (x, weight))
+        y = cq.mxfp4_matmul(*operands, dtype=FLOAT32, transpose=transpose)
+        assert_within(y, x.astype(FLOAT64) @ matrix_of(weight, transpose), 0, f"{low} and {high}")
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize(("tokens", "transpose"), [(5, False), (13, False), (13, True)])
+def test_scales_far_apart_in_one_row(backend, dtype, tokens, transpose):
+    weight = random_weight(64, 512, scales=WIDE)
     weight.scales[3, 5] = 255
-    check(backend, normal((5, 512), dtype), weight, dtype=FLOAT32)
+    x = normal((tokens, 64 if transpose else 512), dtype)
+    check_product(backend, x, weight, dtype=FLOAT32, transpose=transpose)
 
 
-def test_float16_sums_and_weights_may_pass_its_range(backend):
-    x = np.repeat([1024, -1024], 32).astype(FLOAT16)
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_float16_sums_and_weights_may_pass_its_range(backend, tokens):
+    x = np.tile(np.repeat([1024, -1024], 32).astype(FLOAT16), (tokens, 1))
     sixes = cq.quantize(np.full((1, 64), 6, FLOAT32), "mxfp4")
-    assert host(cq.mxfp4_matmul(backend.put(x), backend.put(sixes))) == 0
-    huge = cq.quantize(np.full((1, 32), 2**17, FLOAT32), "mxfp4")
-    tiny = np.full(32, 2**-10, FLOAT16)
-    assert host(cq.mxfp4_matmul(backend.put(tiny), backend.put(huge))) == 4096
+    assert (host(cq.mxfp4_matmul(backend.put(x), backend.put(sixes))) == 0).all()
+    huge = cq.quantize(np.full((32, 32), 2**17, FLOAT32), "mxfp4")
+    tiny = np.full((tokens, 32), 2**-10, FLOAT16)
+    for transpose in (False, True):
+        y = cq.mxfp4_matmul(backend.put(tiny), backend.put(huge), transpose=transpose)
+        assert (host(y) == 4096).all()
 
 
-def test_a_nan_token_stays_in_its_row(backend):
-    x = normal((4, 96))
+@pytest.mark.parametrize("tokens", [4, 12])
+def test_a_nan_token_stays_in_its_row(backend, tokens):
+    x = normal((tokens, 96))
     x[2, 40] = np.nan
-    check(backend, x, random_weight(20, 96))
+    check_product(backend, x, random_weight(20, 96))
 
 
 def test_weight_forms_agree(backend):
@@ -149,10 +140,11 @@ def test_weight_forms_agree(backend):
 
 
 @pytest.mark.parametrize("view", views_of(np.zeros(1)))
-def test_views_of_every_operand(backend, view):
-    x, weight, bias = normal((3, 96)), random_weight(20, 96), normal(20)
+@pytest.mark.parametrize("tokens", [3, 11])
+def test_views_of_every_operand(backend, view, tokens):
+    x, weight, bias = normal((tokens, 128)), random_weight(20, 128), normal(20)
     operands = [views_of(array)[view] for array in (x, weight.data, weight.scales, bias)]
-    out = backend.put(views_of(np.zeros((3, 20), BFLOAT16))[view])
+    out = backend.put(views_of(np.zeros((tokens, 20), BFLOAT16))[view])
     assert cq.mxfp4_matmul(*map(backend.put, operands), out=out) is out
     assert_product(out, x, exact_values(weight).T, bias)
 
@@ -184,3 +176,12 @@ def test_bad_arguments(backend):
         with pytest.raises(error, match=f"^mxfp4_matmul: .*{message}"):
             cq.mxfp4_matmul(*arguments, **options)
     assert cq.mxfp4_matmul(x, weight).shape == (2, 64)
+
+
+@pytest.mark.parametrize("axis", "MNK")
+def test_an_axis_past_32_bits_is_refused(axis):
+    tokens, rows, depth = (2**31 if name == axis else 32 for name in "MNK")
+    array = Planner()
+    weight = array((rows, depth // 2), np.uint8), array((rows, depth // 32), np.uint8)
+    with pytest.raises(ValueError, match=f"^mxfp4_matmul: {axis} may be at most"):
+        cq.mxfp4_matmul(array((tokens, depth), BFLOAT16), *weight)

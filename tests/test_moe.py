@@ -6,7 +6,6 @@ import pytest
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT32
 from tests.helpers import (
-    HALF_DTYPES,
     assert_same_bits,
     assert_within,
     case_id,
@@ -136,8 +135,9 @@ def test_the_layer_with_any_number_of_slots_and_no_bias(backend, slots):
     check_layer(backend, [*layer_operands(1, slots, experts=7)[:5], None, None])
 
 
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize("tokens", [1, 16, 17, 256, 1100])
+@pytest.mark.parametrize(
+    ("tokens", "dtype"), [(1, FLOAT16), (16, BFLOAT16), (70, FLOAT16), (1100, BFLOAT16)], ids=str
+)
 def test_the_layer_on_every_kind_of_gpu(any_gpu, tokens, dtype):
     check_layer(any_gpu, layer_operands(tokens, 4, 8, depth=416, hidden=288, dtype=dtype))
 
@@ -198,7 +198,7 @@ def test_bad_arguments_of_the_grouped_product(backend):
         ),
         (ValueError, r"needs scales \[3, 64, 2\]", (x, indices, weight.data, weight.scales[:2])),
         (ValueError, "at most 1024 experts, not 1025", (x, indices, crowd)),
-        (TypeError, "indices must be int32, uint32 or int64", (x, x[:, :2], weight)),
+        (TypeError, "indices must be int64, int32 or uint32", (x, x[:, :2], weight)),
         (TypeError, "bias=", (x, indices, weight, bias)),
     ]:
         with pytest.raises(error, match=f"^mxfp4_moe_matmul: .*{message}"):

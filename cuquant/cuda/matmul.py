@@ -8,16 +8,17 @@ from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, ceil_div, round_up
 from cuquant.cuda import matmul_tilings
 from cuquant.cuda.drivers import VECTOR
 from cuquant.cuda.matmul_tilings import BLOCK, HOPPER, DecodeTiling, Problem, Tiling
-from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
+from cuquant.cuda.params import Buffer, Field, Struct, divider, instance, struct
 from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
 from cuquant.cuda.tensor_maps import Boxes, tensor_map
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
 
-THREADS = 256  # of the small kernels in routing.cu
+THREADS = 256  # of the small kernels in rows.cu
 _GROUP_THREADS = 4 * WARP
 _SLAB_DEPTH = 64
+_BAND = 4  # kBand in tiling.cuh
 _FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)  # AnyFloats::Type, from 1
 
 
@@ -51,11 +52,11 @@ class Weights(NamedTuple):
         return Problem(tokens, outputs, depth, transpose, self.experts)
 
 
-class Tokens(NamedTuple):
-    """The struct that gives each block its tokens, and the most groups that it may make."""
+class TokenTiles(NamedTuple):
+    """The struct that gives each block its tokens, and the most tiles that it may make."""
 
     struct: Struct
-    groups: int
+    most: int
 
 
 def any_floats(values: Buffer | None) -> Struct:
@@ -82,58 +83,67 @@ def matmul(
     problem = weights.problem(count, options.transpose)
     tiling = matmul_tilings.choose(plan.device, problem)
     if isinstance(tiling, DecodeTiling):
-        source = struct("ConsecutiveTokens", tiling.tokens, tokens=count)
+        blocks, tokens = ceil_div(problem.outputs, tiling.outputs), np.int32(count)
+        decode(plan, "decode_matmul", tiling, blocks, x, weights, tokens, store_product(y))
     else:
         source = struct("AllTokens", tokens=np.int32(count))
-    tokens = Tokens(source, ceil_div(count, tiling.tokens))
-    multiply(plan, problem, tiling, x, weights, tokens, store_product(y))
+        tiles = TokenTiles(source, ceil_div(count, tiling.tokens))
+        multiply_tiles(plan, problem, tiling, x, weights, tiles, store_product(y))
 
 
-def multiply(
+def decode(
     plan: Plan,
-    problem: Problem,
-    tiling: DecodeTiling | Tiling,
+    name: str,
+    tiling: DecodeTiling,
+    blocks: int,
     x: Buffer,
     weights: Weights,
-    tokens: Tokens,
+    tokens: Field,
     epilogue: Struct,
 ) -> None:
-    tiles = tokens.groups * ceil_div(problem.outputs, tiling.outputs)
-    shared = (any_floats(weights.bias), tokens.struct, epilogue)
-    if isinstance(tiling, DecodeTiling):
-        arguments = (x.dtype, *tiling[:5], tokens.struct, epilogue)
-        shape = struct(
-            "DecodeShape",
-            groups=divider(tokens.groups),
-            prefetch_bytes=np.int32(min(tiling.prefetch_bytes, problem.depth // 2)),
-            ahead=np.int32(tiling.ahead),
-        )
-        decode = kernel("matmul/decode.cu", "decode_matmul", *arguments)
-        plan.launch(decode, tiles, tiling.warps * WARP, x, weights.struct, *shared, shape)
-        return
+    chosen = kernel("matmul/decode.cu", name, x.dtype, *tiling, epilogue)
+    parameters = (x, weights.struct, any_floats(weights.bias), tokens, epilogue)
+    plan.launch(chosen, blocks, tiling.warps * WARP, *parameters)
 
-    x = _in_whole_vectors(plan, x)
-    config = instance("Tiling", x.dtype, *tiling[:6], problem.transpose)
+
+def multiply_tiles(
+    plan: Plan,
+    problem: Problem,
+    tiling: Tiling,
+    x: Buffer,
+    weights: Weights,
+    tokens: TokenTiles,
+    epilogue: Struct,
+) -> None:
+    x = in_whole_vectors(plan, x)
+    reading = "kColumns" if problem.transpose else "kWords" if tiling.reorders else "kBytes"
+    config = instance("Tiling", x.dtype, *tiling[:6], reading, tiling.sharers)
     tiled = kernel("matmul/tiled.cu", "tiled_matmul", config, tokens.struct, epilogue)
     if plan.device.architecture == HOPPER:
         tiled = tiled._replace(options=("-arch=sm_90a",))
-    staying = min(tiles, plan.device.multiprocessors * tiling.resident)
+    output_tiles = ceil_div(problem.outputs, tiling.outputs * tiling.sharers)
+    clusters = tokens.most * output_tiles
+    if tiling.splits == 1:
+        clusters = min(clusters, plan.device.multiprocessors * tiling.resident // tiling.sharers)
+    cluster = tiling.splits * tiling.sharers
     plan.launch(
         tiled,
-        tiles * tiling.splits if tiling.splits > 1 else staying,
+        (cluster, clusters),
         (tiling.groups + 1) * _GROUP_THREADS,
         _operands(plan, problem, tiling, x, weights),
-        *shared,
+        any_floats(weights.bias),
+        tokens.struct,
+        epilogue,
         struct(
             "TiledShape",
             outputs=np.int32(problem.outputs),
             depth=np.int32(x.shape[-1]),
-            splits=np.int32(tiling.splits),
-            band=np.int32(tiling.band),
-            prefetch_bytes=np.int32(tiling.prefetch_bytes),
+            split_stages=np.int32(ceil_div(x.shape[-1], tiling.depth * tiling.splits)),
+            band_tiles=divider(_BAND * output_tiles),
+            output_tiles=np.int32(output_tiles),
         ),
         shared_bytes=tiling.shared_bytes,
-        cluster=tiling.splits,
+        cluster=cluster,
     )
 
 
@@ -144,8 +154,7 @@ def _operands(plan: Plan, problem: Problem, tiling: Tiling, x: Buffer, weights: 
         rows, columns = reversed(sides) if problem.transpose else sides
         row_bytes = weights.blocks * BLOCK // 2
         code_boxes = Boxes(1, weights.experts or 1, weights.rows, row_bytes, rows, columns // 2)
-        if problem.experts is None:
-            x_boxes = Boxes(x.dtype.itemsize, 1, *matrix_of(x), tiling.tokens, _SLAB_DEPTH)
+        x_boxes = Boxes(x.dtype.itemsize, 1, *matrix_of(x), tiling.box_tokens, _SLAB_DEPTH)
     return struct(
         "Operands",
         x.dtype,
@@ -156,7 +165,7 @@ def _operands(plan: Plan, problem: Problem, tiling: Tiling, x: Buffer, weights: 
     )
 
 
-def _in_whole_vectors(plan: Plan, x: Buffer) -> Buffer:
+def in_whole_vectors(plan: Plan, x: Buffer) -> Buffer:
     """Asynchronous copies need rows that start at multiples of 16 bytes."""
     rows, width = matrix_of(x)
     if width % VECTOR == 0:
@@ -164,6 +173,6 @@ def _in_whole_vectors(plan: Plan, x: Buffer) -> Buffer:
     padded = plan.scratch((rows, round_up(width, VECTOR)), x.dtype)
     total = padded.size // VECTOR
     parameters = (x, padded, width, divider(ceil_div(width, VECTOR)), total)
-    pad = kernel("matmul/routing.cu", "pad_rows")
+    pad = kernel("matmul/rows.cu", "pad_rows")
     plan.launch(pad, ceil_div(total, THREADS), THREADS, *parameters)
     return padded

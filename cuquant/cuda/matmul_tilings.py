@@ -1,13 +1,15 @@
 """Chooses a kernel and its tiles for a product, from its shape and the device alone."""
 
+from collections.abc import Iterator
+from math import sqrt
 from typing import NamedTuple
 
-from cuquant.arrays import ceil_div, round_up
+from cuquant.arrays import ceil_div, next_power_of_two, round_up
 from cuquant.cuda.plan import Device
 
 BLOCK = 32
 HOPPER = 90
-MOST_UNSORTED_PAIRS = 64  # RoutedTokens in decode.cu
+MOST_UNSORTED_PAIRS = 64  # UnsortedPairs in decode.cu
 
 
 class Problem(NamedTuple):
@@ -19,15 +21,12 @@ class Problem(NamedTuple):
 
 
 class DecodeTiling(NamedTuple):
-    """The template arguments of decode.cu, then its run-time settings."""
+    """The template arguments of decode.cu."""
 
     tokens: int
     warps: int
     tiles: int
     resident: int
-    early: bool
-    prefetch_bytes: int = 0
-    ahead: int = 128
 
     @property
     def outputs(self) -> int:
@@ -43,9 +42,9 @@ class Tiling(NamedTuple):
     blocks: int
     stages: int
     resident: int
+    reorders: bool = False
+    sharers: int = 1
     splits: int = 1
-    prefetch_bytes: int = 0
-    band: int = 8
 
     @property
     def outputs(self) -> int:
@@ -56,18 +55,22 @@ class Tiling(NamedTuple):
         return BLOCK * self.blocks
 
     @property
+    def box_tokens(self) -> int:
+        return self.tokens if self.tokens % 64 else 64
+
+    @property
     def ring_bytes(self) -> int:
         return self.stages * self.depth * (4 * self.tokens + self.outputs) // 2
 
     @property
     def can_split(self) -> bool:
-        return self.ring_bytes >= 4 * self.tokens * self.outputs
+        return self.sharers == 1 and self.ring_bytes >= 4 * self.tokens * self.outputs
 
     @property
     def shared_bytes(self) -> int:
         """The size of `Tiling::Shared` at the most, in either orientation."""
-        scales = 2 * self.outputs * self.blocks + 16 * max(self.outputs // BLOCK, self.blocks) + 16
-        return round_up(self.ring_bytes + self.stages * (scales + 16), 1024)
+        scales = 2 * self.outputs * self.blocks + 32 * max(self.outputs // BLOCK, self.blocks) + 16
+        return round_up(self.ring_bytes + self.stages * (scales + 24), 1024)
 
 
 def fitted(device: Device, tiling: Tiling) -> Tiling:
@@ -78,19 +81,158 @@ def fitted(device: Device, tiling: Tiling) -> Tiling:
     return tiling
 
 
-def choose(device: Device, problem: Problem, tokens: int | None = None) -> DecodeTiling | Tiling:
-    """`tokens` fixes the tokens of a tile, for pairs that are sorted already."""
-    few = 8 if problem.experts is None else MOST_UNSORTED_PAIRS
-    if problem.tokens <= few and not problem.transpose:
-        width = 4 if problem.tokens <= 4 else 8
-        return DecodeTiling(width, 8, 1, 3, width < 8, 512)
-    load = ceil_div(problem.tokens, problem.experts or 1)
-    width = tokens or (
-        16 if load <= 16 else 64 if load <= 64 or device.architecture != HOPPER else 128
-    )
-    tiling = fitted(device, Tiling(width, 2, 2, 4, 6, 1))
-    if device.architecture == HOPPER and problem.experts is None:
-        tiles = ceil_div(problem.tokens, width) * ceil_div(problem.outputs, tiling.outputs)
-        splits = min(4, device.multiprocessors // max(tiles, 1), problem.depth // 256)
-        tiling = tiling._replace(splits=max(splits, 1))
-    return tiling
+class Speed(NamedTuple):
+    """Microseconds, fitted to timings on an H100. Only their ratios matter on other GPUs."""
+
+    busy: float  # for each block and 1024 of depth, on a full multiprocessor
+    alone: float  # the same, for a block that has one to itself
+    tile: float  # to start and finish a tile
+
+
+# Tiling(tokens, groups, tiles, blocks, stages, resident, reorders)
+HOPPER_FORWARD = {
+    Tiling(16, 1, 1, 4, 8, 3, True): Speed(1.9, 2.3, 0.6),
+    Tiling(16, 3, 1, 4, 8, 1, True): Speed(4.2, 4.2, 1.2),
+    Tiling(16, 4, 1, 4, 8, 1, True): Speed(5.8, 5.8, 0.9),
+    Tiling(32, 1, 1, 4, 8, 2, True): Speed(2.3, 2.5, 1.2),
+    Tiling(32, 2, 1, 4, 8, 1, True): Speed(3.75, 3.75, 0.7),
+    Tiling(32, 3, 1, 4, 8, 1, True): Speed(4.7, 4.7, 1.4),
+    Tiling(32, 2, 2, 4, 8, 1, True): Speed(6.5, 6.5, 1.4),
+    Tiling(48, 3, 1, 4, 8, 1, True): Speed(5.5, 5.5, 1.4),
+    Tiling(64, 1, 1, 4, 8, 2): Speed(2.6, 3.1, 1.3),
+    Tiling(64, 2, 1, 4, 8, 1, True): Speed(4.9, 4.9, 0.8),
+    Tiling(64, 3, 1, 4, 8, 1, True): Speed(6.25, 6.25, 1.4),
+    Tiling(64, 2, 2, 4, 8, 1, True): Speed(7.7, 7.7, 2.0),
+    Tiling(96, 2, 1, 4, 8, 1): Speed(5.5, 5.5, 1.2),
+    Tiling(128, 2, 1, 4, 8, 1): Speed(6.3, 6.3, 0.9),
+    Tiling(128, 3, 1, 4, 8, 1): Speed(8.9, 8.9, 1.2),
+    Tiling(192, 2, 1, 2, 8, 1): Speed(8.4, 8.4, 0.6),
+    Tiling(256, 2, 1, 2, 8, 1): Speed(10.4, 10.4, 0.7),
+}
+HOPPER_TRANSPOSED = {
+    Tiling(16, 1, 2, 4, 8, 2): Speed(3.25, 4.2, 1.5),
+    Tiling(32, 2, 2, 4, 8, 1): Speed(6.3, 6.3, 1.0),
+    Tiling(64, 1, 2, 4, 8, 1): Speed(4.9, 4.9, 0.6),
+    Tiling(64, 2, 2, 4, 8, 1): Speed(7.2, 7.2, 1.2),
+    Tiling(128, 1, 2, 4, 8, 1): Speed(6.1, 6.1, 1.4),
+    Tiling(128, 2, 2, 4, 8, 1): Speed(10.6, 10.6, 1.0),
+}
+PORTABLE_TRANSPOSED = {
+    Tiling(16, 1, 2, 4, 6, 1): Speed(5.0, 5.0, 1.0),
+    Tiling(64, 1, 2, 2, 8, 1): Speed(9.0, 9.0, 1.2),
+    Tiling(64, 2, 2, 2, 8, 1): Speed(14.0, 14.0, 1.6),
+}
+PORTABLE_FORWARD = {
+    Tiling(16, 1, 1, 4, 8, 2): Speed(2.5, 3.5, 1.0),
+    Tiling(32, 2, 1, 4, 6, 1): Speed(6.0, 6.0, 1.0),
+    Tiling(64, 1, 2, 2, 8, 1): Speed(10.0, 10.0, 1.2),
+    Tiling(64, 2, 2, 2, 8, 1): Speed(15.0, 15.0, 1.6),
+}
+_SPLITS = (1, 2, 3, 4, 5, 6)
+_BYTES_PER_MICROSECOND = 2.9e6
+
+
+def candidates(device: Device, transpose: bool) -> dict[Tiling, Speed]:
+    if device.architecture == HOPPER:
+        table = HOPPER_TRANSPOSED if transpose else HOPPER_FORWARD
+    else:
+        table = PORTABLE_TRANSPOSED if transpose else PORTABLE_FORWARD
+    return {fitted(device, tiling): speed for tiling, speed in table.items()}
+
+
+def _token_tiles(problem: Problem, width: int) -> int:
+    if problem.experts is None:
+        return ceil_div(problem.tokens, width)
+    return min(problem.tokens, max(problem.experts, ceil_div(problem.tokens, width)))
+
+
+def with_splits(device: Device, problem: Problem, tiling: Tiling) -> Iterator[Tiling]:
+    """`tiling`, then with each split of the depth whose blocks would all run at once."""
+    yield tiling
+    if device.architecture == HOPPER and problem.experts is None and tiling.can_split:
+        tiles = _token_tiles(problem, tiling.tokens) * ceil_div(problem.outputs, tiling.outputs)
+        for splits in _SPLITS[1:]:
+            if (
+                tiles <= _clusters_at_once(device, tiling.resident, splits)
+                and splits * 2 * tiling.depth <= problem.depth
+            ):
+                yield tiling._replace(splits=splits)
+
+
+def _clusters_at_once(device: Device, resident: int, size: int) -> int:
+    """A cluster must fit in one group of multiprocessors, and chips differ in their groups."""
+    if size <= 2:
+        return device.multiprocessors * resident // size
+    groups, rest = divmod(device.multiprocessors * 10 // 11, 16)
+    return groups * (16 * resident // size) + rest * resident // size
+
+
+def estimate(device: Device, problem: Problem, tiling: Tiling, speed: Speed) -> float:
+    tiles = _token_tiles(problem, tiling.tokens) * ceil_div(problem.outputs, tiling.outputs)
+    blocks = ceil_div(tiles * tiling.splits, device.multiprocessors)
+    rounds = ceil_div(blocks, tiling.resident)
+    depth = ceil_div(problem.depth, tiling.depth * tiling.splits) * tiling.depth / 1024
+    work = depth * max(blocks * speed.busy, rounds * speed.alone)
+    reading = problem.outputs * problem.depth * 17 / 32 / _BYTES_PER_MICROSECOND
+    adding = (tiling.splits > 1) * (1.2 + tiling.tokens * tiling.outputs / 8192)
+    return max(work, reading) + rounds * speed.tile + adding
+
+
+def _with_sharing(device: Device, problem: Problem, tiling: Tiling) -> Tiling:
+    """Long products are limited by power, and pairs of blocks that share x spend less of it."""
+    output_tiles = ceil_div(problem.outputs, tiling.outputs)
+
+    def rounds(outputs: int) -> int:
+        return ceil_div(_token_tiles(problem, tiling.tokens) * outputs, device.multiprocessors)
+
+    is_long = tiling.tokens == 256 and problem.experts is None and rounds(output_tiles) > 2
+    pairs_up = rounds(round_up(output_tiles, 2)) == rounds(output_tiles)
+    return tiling._replace(sharers=2) if is_long and pairs_up else tiling
+
+
+def _suits_decoding(device: Device, problem: Problem) -> bool:
+    if problem.experts is not None:
+        most = MOST_UNSORTED_PAIRS
+    else:
+        # Every block reads all of x, which pays for 16 tokens only where it saves a cluster's sum.
+        fills_once = 24 <= problem.outputs / device.multiprocessors <= 32
+        most = 16 if fills_once and 2048 <= problem.depth <= 4096 else 8
+    return problem.tokens <= most and not problem.transpose
+
+
+def _decode_tiling(device: Device, problem: Problem) -> DecodeTiling:
+    """The most warps for each row with which all blocks still run at once."""
+    if problem.experts is not None:
+        is_crowded = problem.tokens > 2 * problem.experts
+        if problem.tokens <= 8:
+            return DecodeTiling(4, 8, 2, 2)
+        return DecodeTiling(8, 4, 2, 3) if is_crowded else DecodeTiling(4, 4, 2, 4)
+    tokens = max(next_power_of_two(problem.tokens), 4)
+    row_tiles = ceil_div(problem.outputs, 16) / device.multiprocessors
+    if row_tiles <= 2 and problem.depth >= 2048:
+        return DecodeTiling(tokens, 16, 2, 1)
+    if row_tiles <= 3 and tokens == 4:
+        return DecodeTiling(tokens, 8, 1, 3)
+    return DecodeTiling(tokens, 8, 2, 2) if row_tiles <= 4 else DecodeTiling(tokens, 4, 2, 4)
+
+
+def choose(device: Device, problem: Problem, width: int | None = None) -> DecodeTiling | Tiling:
+    """`width` fixes the tokens of a tile, for pairs that are sorted already."""
+    if _suits_decoding(device, problem):
+        return _decode_tiling(device, problem)
+
+    table = candidates(device, problem.transpose)
+    if problem.experts is not None:
+        # Experts make few tiles for each block, and the widest would share them out unevenly.
+        table = {t: speed for t, speed in table.items() if not (t.reorders and t.tiles > 1)}
+        # Wide enough that most experts need one tile, if tokens are spread evenly.
+        load = problem.tokens / max(problem.experts, 1)
+        widths = sorted({tiling.tokens for tiling in table})
+        width = width or next((w for w in widths if w >= load + 2 * sqrt(load)), widths[-1])
+    options = [
+        (estimate(device, problem, split, speed), split)
+        for tiling, speed in table.items()
+        if width in (None, tiling.tokens)
+        for split in with_splits(device, problem, tiling)
+    ]
+    return _with_sharing(device, problem, min(options)[1])

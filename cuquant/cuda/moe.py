@@ -6,10 +6,20 @@ import numpy as np
 
 from cuquant.arrays import FLOAT32, INT32, INT64, ceil_div
 from cuquant.cuda import activations, matmul_tilings
-from cuquant.cuda.matmul import THREADS, Tokens, Weights, any_floats, multiply, store_product
+from cuquant.cuda.drivers import VECTOR
+from cuquant.cuda.matmul import (
+    THREADS,
+    TokenTiles,
+    Weights,
+    any_floats,
+    decode,
+    in_whole_vectors,
+    multiply_tiles,
+    store_product,
+)
 from cuquant.cuda.matmul_tilings import DecodeTiling
 from cuquant.cuda.params import Buffer, Struct, divider, struct
-from cuquant.cuda.plan import Plan, kernel
+from cuquant.cuda.plan import WARP, Plan, kernel
 from cuquant.formulas import Activation
 
 if TYPE_CHECKING:
@@ -17,16 +27,21 @@ if TYPE_CHECKING:
     from cuquant.ops.moe import Gate
 
 _SORT_THREADS = 1024
+_SUMMED_SLOTS = 8  # the most that decode_and_sum takes
+_TILE_ROWS = 16
 _TILE_WORDS = 4  # of a TokenTile
 
 
 class _Router:
-    """Sends pairs of a token and a slot through experts. It sorts them at most once."""
+    """Sends pairs of a token and a slot through experts, for one product or for two in a row.
+
+    Many pairs are sorted by expert, once. What passes between two products then stays sorted.
+    """
 
     def __init__(self, plan: Plan, indices: Buffer, experts: int) -> None:
         self._plan = plan
         self._pairs, self._slots, self._experts = indices.size, indices.shape[1], experts
-        self._width: int | None = None
+        self._width: int | None = None  # of a tile, once the pairs are sorted
         self.indices = struct(
             "Indices",
             words=indices,
@@ -35,39 +50,64 @@ class _Router:
             experts=np.int32(experts),
         )
 
-    def multiply(self, x: Buffer, weights: Weights, transpose: bool, epilogue: Struct) -> None:
+    @property
+    def has_sorted(self) -> bool:
+        return self._width is not None
+
+    def multiply(
+        self,
+        x: Buffer,
+        weights: Weights,
+        epilogue: Struct,
+        *,
+        is_last: bool,
+        transpose: bool = False,
+    ) -> None:
         problem = weights.problem(self._pairs, transpose)
-        if not problem.outputs:
-            return
         tiling = matmul_tilings.choose(self._plan.device, problem, self._width)
         slots = divider(self._slots if len(x.shape) == 2 else 1)
         if isinstance(tiling, DecodeTiling):
-            source = struct("RoutedTokens", tiling.tokens, indices=self.indices, slots=slots)
-            tokens = Tokens(source, self._pairs)
-        else:
-            if self._width is None:
-                self._sort(tiling.tokens)
-            source = struct(
-                "SortedTokens",
-                order=self._order,
-                tiles=self._tiles,
-                count=self._count,
-                slots=slots,
-                experts=np.int32(self._experts),
-            )
-            tokens = Tokens(source, self._tiles.shape[0])
-        multiply(self._plan, problem, tiling, x, weights, tokens, epilogue)
+            pairs = struct("UnsortedPairs", indices=self.indices, slots=slots)
+            most = self._pairs * ceil_div(problem.outputs, tiling.outputs)
+            blocks = min(most, self._plan.device.multiprocessors * tiling.resident)
+            decode(self._plan, "decode_experts", tiling, blocks, x, weights, pairs, epilogue)
+            return
+        if not self.has_sorted:
+            x = self._sort(in_whole_vectors(self._plan, x), slots, tiling.tokens)
+        source = struct(
+            "SortedTokens",
+            order=self._order if is_last else None,
+            tiles=self._tiles,
+            count=self._count,
+            experts=np.int32(self._experts),
+        )
+        tiles = TokenTiles(source, self._tiles.shape[0])
+        multiply_tiles(self._plan, problem, tiling, x, weights, tiles, epilogue)
 
-    def _sort(self, width: int) -> None:
+    def _sort(self, x: Buffer, slots: Struct, width: int) -> Buffer:
+        plan, pairs = self._plan, self._pairs
         # At worst every expert, and the skipped pairs, end on a tile of one.
-        ragged = min(self._experts + 1, self._pairs)
-        most_tiles = ragged + (self._pairs - ragged) // width
+        ragged = min(self._experts + 1, pairs)
         self._width = width
-        self._order = self._plan.scratch((self._pairs,), INT32)
-        self._tiles = self._plan.scratch((most_tiles, _TILE_WORDS), INT32)
-        self._count = self._plan.scratch((), INT32)
-        parameters = (self.indices, np.int32(width), self._order, self._tiles, self._count)
-        self._plan.launch(kernel("matmul/routing.cu", "sort_pairs"), 1, _SORT_THREADS, *parameters)
+        self._order = plan.scratch((pairs,), INT32)
+        self._tiles = plan.scratch((ragged + (pairs - ragged) // width, _TILE_WORDS), INT32)
+        self._count = plan.scratch((), INT32)
+        rows = plan.scratch((pairs, x.shape[-1]), x.dtype)
+        lists = {"order": self._order, "tiles": self._tiles, "tile_count": self._count}
+        per_block = ceil_div(pairs, plan.device.multiprocessors)
+        plan.launch(
+            kernel("matmul/sort.cu", "sort_rows"),
+            ceil_div(pairs, per_block),
+            _SORT_THREADS,
+            x,
+            rows,
+            np.int32(x.shape[-1] // VECTOR),
+            slots,
+            self.indices,
+            np.int32(per_block),
+            struct("Routes", **lists, width=np.int32(width)),
+        )
+        return rows
 
 
 def moe_matmul(
@@ -82,7 +122,8 @@ def moe_matmul(
 ) -> None:
     if y.size:
         router = _Router(plan, indices, scales.shape[0])
-        router.multiply(x, Weights(codes, scales, bias), options.transpose, store_product(y))
+        weights = Weights(codes, scales, bias)
+        router.multiply(x, weights, store_product(y), is_last=True, transpose=options.transpose)
 
 
 def _gated_product(
@@ -91,11 +132,12 @@ def _gated_product(
     assert gate.clamp is not None
     if gate.interleave == 1:
         function = activations.clamped_swiglu(gate.clamp)
-        router.multiply(x, weights, False, struct("StoreGated", x.dtype, y=hidden, gate=function))
+        epilogue = struct("StoreGated", x.dtype, y=hidden, gate=function)
+        router.multiply(x, weights, epilogue, is_last=False)
     else:
         # The two sides of such a gate end up in different threads, or different blocks.
         both = plan.scratch((*hidden.shape[:-1], weights.rows), x.dtype)
-        router.multiply(x, weights, False, store_product(both))
+        router.multiply(x, weights, store_product(both), is_last=False)
         activations.forward(plan, gate, both, None, hidden)
 
 
@@ -118,22 +160,53 @@ def moe(
     experts, both_sides, _ = gate_up_scales.shape
     router = _Router(plan, indices, experts)
     hidden = plan.scratch((*indices.shape, both_sides // 2), x.dtype)
-    products = plan.scratch((*indices.shape, y.shape[1]), FLOAT32)
-    if indices.size:
+    second = Weights(down, down_scales, down_bias)
+    if hidden.size:
         first = Weights(gate_up, gate_up_scales, gate_up_bias)
         _gated_product(plan, router, gate.activation, x, first, hidden)
-        second = Weights(down, down_scales, down_bias)
-        router.multiply(hidden, second, False, store_product(products))
+    tokens, slots = indices.shape
+    # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.
+    are_few = slots <= _SUMMED_SLOTS and (tokens == 1 or 4 * indices.size <= experts)
+    if are_few and hidden.size and not router.has_sorted:
+        _down_and_sum(plan, router, hidden, second, routing_weights, y)
+    else:
+        _down_then_sum(plan, router, hidden, second, routing_weights, y)
+
+
+def _down_and_sum(
+    plan: Plan, router: _Router, hidden: Buffer, down: Weights, routing_weights: Buffer, y: Buffer
+) -> None:
+    tokens, slots = routing_weights.shape
+    room, warps = (4, 3) if slots <= 4 else (_SUMMED_SLOTS, 2)
+    plan.launch(
+        kernel("matmul/decode.cu", "decode_and_sum", y.dtype, room, warps),
+        (down.rows // _TILE_ROWS, tokens),
+        (warps * WARP, slots),
+        hidden,
+        down.struct,
+        any_floats(down.bias),
+        router.indices,
+        any_floats(routing_weights),
+        y,
+    )
+
+
+def _down_then_sum(
+    plan: Plan, router: _Router, hidden: Buffer, down: Weights, routing_weights: Buffer, y: Buffer
+) -> None:
+    products = plan.scratch((*routing_weights.shape, down.rows), FLOAT32)
+    if products.size:
+        router.multiply(hidden, down, store_product(products), is_last=True)
     quads = y.size // 4
     plan.launch(
-        kernel("matmul/routing.cu", "sum_slots", y.dtype),
+        kernel("matmul/rows.cu", "sum_slots", y.dtype),
         ceil_div(quads, THREADS),
         THREADS,
         products,
         router.indices,
         any_floats(routing_weights),
         y,
-        np.int32(indices.shape[1]),
+        np.int32(routing_weights.shape[1]),
         divider(y.shape[1] // 4),
         quads,
     )

@@ -8,7 +8,6 @@ from cuquant.cuda.params import Buffer, Derived
 
 MAP_BYTES = 128
 MAP_ALIGNMENT = 64
-PROMOTION = "CU_TENSOR_MAP_L2_PROMOTION_L2_128B"
 
 
 class Boxes(NamedTuple):
@@ -48,7 +47,7 @@ def encode(boxes: Boxes, address: int) -> bytes:
         [driver.cuuint32_t(1)] * 3,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
-        getattr(driver.CUtensorMapL2promotion, PROMOTION),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if status:

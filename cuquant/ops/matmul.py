@@ -1,5 +1,6 @@
 """Products with MXFP4 weights, straight from the checkpoint's bytes."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 from cuquant import checks
@@ -11,6 +12,8 @@ from cuquant.quantized import QuantizedArray, is_gpt_oss_blocks
 from cuquant.reference import matmul as host
 
 BLOCK = 32
+# Kernels count rows, and the blocks in a few rows of W, in 32 bits.
+LONGEST_AXIS = 2**31 - 2**20
 
 
 class Product(NamedTuple):
@@ -53,6 +56,11 @@ def weight_parts(
     return weight.data, weight.scales
 
 
+def check_length(name: str, length: int) -> None:
+    if length > LONGEST_AXIS:
+        raise ValueError(f"{name} may be at most {LONGEST_AXIS}, not {length}")
+
+
 def weight_shape(weight: Spec, scales: Spec, axes: str, name: str = "weight") -> Shape:
     """The shape of the weight's values, which must have one length for each letter of `axes`."""
     stored = weight.shape
@@ -63,6 +71,8 @@ def weight_shape(weight: Spec, scales: Spec, axes: str, name: str = "weight") ->
     *leading, depth = (*stored[:-1], 2 * stored[-1])
     if depth % BLOCK:
         raise ValueError(f"K must be a multiple of {BLOCK}, not {depth}")
+    check_length("N", leading[-1])
+    check_length("K", depth)
     if scales.shape != (*leading, depth // BLOCK):
         raise ValueError(
             f"{name} {list(weight.shape)} needs scales {[*leading, depth // BLOCK]}, "
@@ -83,6 +93,7 @@ def _product(
     outputs, inputs = options.outputs_and_inputs(shape)
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"x must be [..., {inputs}] for weight {list(shape)}, not {list(x.shape)}")
+    check_length("M", prod(x.shape[:-1]))
     check_bias("bias", bias, outputs)
     return (Spec((*x.shape[:-1], outputs), options.result_dtype(x)),)
 
@@ -91,7 +102,7 @@ X = Operand("x", (BFLOAT16, FLOAT16))
 
 
 def weight_operands(weight: str, scales: str) -> tuple[Operand, Operand]:
-    return Operand(weight, (UINT8,)), Operand(scales, (UINT8,), alignment=2)
+    return Operand(weight, (UINT8,)), Operand(scales, (UINT8,), alignment=1)
 
 
 def bias_operand(name: str) -> Operand:

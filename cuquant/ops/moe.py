@@ -13,6 +13,7 @@ from cuquant.ops.matmul import (
     X,
     bias_operand,
     check_bias,
+    check_length,
     product_options,
     weight_operands,
     weight_parts,
@@ -24,7 +25,6 @@ from cuquant.reference import moe as host
 __all__ = ["mxfp4_moe", "mxfp4_moe_matmul"]
 
 MOST_EXPERTS = 1024
-MOST_PAIRS = 2**31 - 2**20  # of a token and a slot; kernels count them in 32 bits
 
 
 class Gate(NamedTuple):
@@ -50,8 +50,7 @@ def _expert_shape(weight: Spec, scales: Spec, name: str) -> Shape:
 def _check_indices(indices: Spec) -> None:
     if len(indices.shape) != 2:
         raise ValueError(f"indices must be [T, topk], not {list(indices.shape)}")
-    if indices.size > MOST_PAIRS:
-        raise ValueError(f"indices may hold at most {MOST_PAIRS} entries, not {indices.size}")
+    check_length("T * topk", indices.size)
 
 
 def _grouped_product(
@@ -109,7 +108,7 @@ def _layer(
     return (x,)
 
 
-_INDICES = Operand("indices", (INT32, UINT32, INT64), alignment=1)
+_INDICES = Operand("indices", (INT64, INT32, UINT32), alignment=1)
 
 MOE_MATMUL = Op(
     "mxfp4_moe_matmul",

@@ -24,6 +24,11 @@ struct AnyFloats {
   DEVICE float convert(u32 bits) const {
     return type == kFloat16 ? f16_to_float(bits) : float_of(type == kBfloat16 ? bits << 16 : bits);
   }
+
+  DEVICE float at(i64 index) const { return convert(load(index)); }
+
+  // 16-bit words in a value.
+  DEVICE int halves() const { return type == kFloat32 ? 2 : type != kNone; }
 };
 
 template <class Y, int kCount>

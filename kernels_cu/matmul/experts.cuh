@@ -5,6 +5,12 @@
 
 constexpr int kMostExperts = 1024;
 
+// A value that is the same in all lanes. Told so, the compiler keeps it in a register of the
+// warp's.
+DEVICE int uniform(int value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 // int32, uint32 or int64, read as words.
 struct Indices {
   const u32* words;
@@ -15,10 +21,15 @@ struct Indices {
   // A skipped pair gets the number one past the last expert.
   DEVICE int expert_of(int pair) const {
     const u32* index = words + (i64(pair) << is_wide);
-    const u32 high = is_wide ? index[1] : 0;
-    return min(high ? u32(experts) : index[0], u32(experts));
+    const u32 low = index[0], high = index[is_wide];
+    return min(low | (is_wide & (high != 0) ? ~0u : 0), u32(experts));
   }
 };
+
+// The next narrower product, for tiles that are far from full.
+DEVICE constexpr int narrow_width(int width) {
+  return (width + 16) / 32 * 16;
+}
 
 // A run of the sorted pairs, all for one expert, and no longer than a tile.
 struct alignas(16) TokenTile {

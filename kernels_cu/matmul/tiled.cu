@@ -5,14 +5,16 @@
 // Threads:  the last warpgroup fills a ring of stages in shared memory (loader.cuh), and the others
 //           multiply (multiplier.cuh), with TMA and wgmma on sm_90, and with cp.async and mma.sync
 //           elsewhere. If tiles are few, the blocks of a cluster share one, and add their sums in
-//           order of rank through each other's shared memory.
-// Needs:    x and W aligned to 16 bytes, and scales to 2. With clusters, one for each tile.
+//           order of rank through each other's shared memory. If they are many, two blocks with the
+//           same tokens may each load half of x for both.
+// Needs:    x and W aligned to 16 bytes. If the depth is split, a cluster for each tile.
 #include <common/ptx/cluster.cuh>
 #include <common/ptx/memory.cuh>
 #include <matmul/epilogue.cuh>
 #include <matmul/loader.cuh>
 #include <matmul/multiplier.cuh>
 
+// What a multiplying warp does with each tile: sums, bias, and the epilogue.
 template <class C, class Tokens, class Epilogue>
 struct Finisher {
   const AnyFloats& bias;
@@ -21,31 +23,36 @@ struct Finisher {
   const TiledShape& shape;
   typename C::Shared& shared;
   int warp;
+  Reader<C> reader{warp};
 
   // The sums of a whole tile fit where its stages were.
   static constexpr bool kCanSplit =
-      kHopper && !Tokens::kRouted &&
+      kHopper && !Tokens::kRouted && C::kSharers == 1 &&
       sizeof(shared.stages) >= C::kTokens * C::kOutputs * sizeof(float);
 
   template <int kWidth>
   DEVICE void compute(typename C::Cursor& cursor, const Work& work) const {
     const int output = work.first_output + (warp * 8 + lane_index() / 4) * C::kRun;
     u32 biases[C::kRun] = {};
-#pragma unroll
-    for (int i = 0; i < C::kRun; ++i) {
-      if (output + i < shape.outputs && !work.is_skipped) {
-        biases[i] = bias.load(i64(work.tokens.expert) * shape.outputs + output + i);
-      }
-    }
     int rows[(kWidth + kWarp - 1) / kWarp];
+    const auto load_biases_and_rows = [&] {
 #pragma unroll
-    for (int first = 0; first < kWidth; first += kWarp) {
-      const int token = min(first + lane_index(), work.tokens.count - 1);
-      rows[first / kWarp] = tokens.y_row(work.tokens.first + token);
-    }
-
-    Multiplier<C, kWidth> multiplier{{{warp}}, work.tokens.count};
-    multiplier.template run<Tokens::kRouted>(shared, cursor, work, shape.depth);
+      for (int i = 0; i < C::kRun; ++i) {
+        if (output + i < shape.outputs && !tokens.is_skipped(work.tokens)) {
+          biases[i] = bias.load(i64(work.tokens.expert) * shape.outputs + output + i);
+        }
+      }
+#pragma unroll
+      for (int first = 0; first < kWidth; first += kWarp) {
+        const int token = min(first + lane_index(), work.tokens.count - 1);
+        rows[first / kWarp] = tokens.y_row(work.tokens.first + token);
+      }
+    };
+    constexpr bool kHasSpareRegisters = !Tokens::kRouted || C::kTiles == 1;
+    if (kHasSpareRegisters) load_biases_and_rows();
+    Multiplier<C, kWidth> multiplier{reader, work.tokens.count};
+    multiplier.run(shared, cursor, work, shape.depth);
+    if (!kHasSpareRegisters) load_biases_and_rows();
 
     const int count = output < shape.outputs ? work.tokens.count : 0;
     const auto store = [&](int token, int row, float (&values)[C::kRun]) {
@@ -55,18 +62,20 @@ struct Finisher {
       }
       if (token < count) epilogue.store(row, output, shape.outputs, values);
     };
-    if (kCanSplit && shape.splits > 1) {
+    if (kCanSplit && gridDim.x > 1) {
       add_splits(multiplier, [&](int token, float (&values)[C::kRun]) {
         store(token, work.tokens.first + token, values);
       });
       return;
     }
+    // Held here, or the compiler would keep every token's number through the main loop.
+    const int first_token = held(token_of(0));
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
-      const int token = token_of(i);
+      const int token = first_token + i / 2 * 8 + i % 2;
       float values[C::kRun];
       multiplier.get(values, i / 2, i % 2);
-      const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], token % kWarp)
+      const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], u32(token) % kWarp)
                                       : work.tokens.first + token;
       store(token, row, values);
     }
@@ -93,11 +102,11 @@ struct Finisher {
       cluster_arrive();
       cluster_wait();
 #pragma unroll 2
-      for (int i = blockIdx.x % shape.splits; i < kWidth / 4; i += shape.splits) {
+      for (int i = blockIdx.x; i < kWidth / 4; i += gridDim.x) {
         Words<C::kRun> parts[kMostSplits] = {};
 #pragma unroll
         for (int rank = 0; rank < kMostSplits; ++rank) {
-          if (rank < shape.splits) parts[rank] = in_block(partial[i * kThreads], rank);
+          if (rank < gridDim.x) parts[rank] = in_block(partial[i * kThreads], rank);
         }
         float values[C::kRun] = {};
 #pragma unroll
@@ -113,55 +122,37 @@ struct Finisher {
     }
   }
 
-  // An expert's last tile is seldom full, so narrower products take it.
-  DEVICE void run() const {
-    Schedule<C, Tokens> schedule{tokens, shape};
+  // An expert's last tile is seldom full, so a narrower product may take it.
+  template <int kWidth>
+  DEVICE void compute_narrowest(typename C::Cursor& cursor, const Work& work) const {
+    if constexpr (Tokens::kRouted && kWidth >= 32 &&
+                  (kWidth == C::kTokens || (kWidth > 64 && C::kTiles == 1))) {
+      constexpr int kNarrow = narrow_width(kWidth);
+      if (work.tokens.count <= kNarrow) return compute_narrowest<kNarrow>(cursor, work);
+    }
+    compute<kWidth>(cursor, work);
+  }
+
+  DEVICE void run(Work first) const {
     typename C::Cursor cursor;
-    for (Work work; schedule.next(work);) {
-      work.tokens.count = __shfl_sync(kAllLanes, work.tokens.count, 0);
-      work.end_stage = __shfl_sync(kAllLanes, work.end_stage, 0);
-      if constexpr (Tokens::kRouted && C::kTokens >= 64) {
-        if (work.tokens.count <= 32) {
-          compute<32>(cursor, work);
-          continue;
-        }
-      }
-      if constexpr (Tokens::kRouted && C::kTokens >= 128) {
-        if (work.tokens.count <= 64) {
-          compute<64>(cursor, work);
-          continue;
-        }
-      }
-      compute<C::kTokens>(cursor, work);
+    each_tile<C>(first, tokens, shape,
+                 [&](const Work& work) { compute_narrowest<C::kTokens>(cursor, work); });
+    if constexpr (C::kSharers > 1) {
+      // No block may leave while another signals its barriers.
+      cluster_arrive();
+      cluster_wait();
     }
   }
 };
 
-// Brings the start of a block's first weights into L2.
+// How a block's registers are shared out on sm_90, where loaders can give theirs to multipliers.
+// Those want their sums, two steps of weights and what is read for a third, and some for the rest.
 template <class C, class Tokens>
-DEVICE void prefetch_weights(const Weights& weights, const Tokens& tokens,
-                             const TiledShape& shape) {
-  Work work;
-  if (shape.prefetch_bytes == 0 || !Schedule<C, Tokens>{tokens, shape}.next(work)) return;
-  const int block = work.first_stage * C::kBlocks;
-  const int blocks = min(work.end_stage * C::kBlocks, weights.blocks) - block;
-  const int row = work.first_output + threadIdx.x;
-  if (threadIdx.x >= C::kOutputs || row >= weights.rows || blocks <= 0) return;
-  const i64 index = i64(row) * weights.blocks + block;
-  prefetch_line(weights.scales + index);
-#pragma unroll 1
-  for (int done = 0; done < min(shape.prefetch_bytes / kBlockBytes, blocks); done += 8) {
-    prefetch_line(weights.codes + index + done);
-  }
-}
-
-// How a block's registers are shared out on sm_90, where loaders give theirs to the multipliers.
-template <class C>
 struct Registers {
   static constexpr int kAtLaunch = 65536 / (C::kThreads * C::kResident) / 8 * 8;
-  static constexpr bool kMoved =
-      kHopper && C::kTiles * C::kTokens / 2 + 32 + 24 * C::kTiles > kAtLaunch;
-  static constexpr int kLoader = C::kTiles * C::kTokens >= 256 ? 40 : 56;
+  static constexpr int kWanted = C::kTiles * (C::kTokens / 2 + 24) + (Tokens::kRouted ? 64 : 48);
+  static constexpr bool kMoved = kHopper && kWanted > kAtLaunch;
+  static constexpr int kLoader = C::kTiles * C::kTokens >= 256 || C::kResident > 1 ? 40 : 56;
   static constexpr int kMultiplier = (kAtLaunch + (kAtLaunch - kLoader) / C::kGroups) / 8 * 8;
 };
 
@@ -172,28 +163,34 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
                  const __grid_constant__ Epilogue epilogue,
                  const __grid_constant__ TiledShape shape) {
   auto& shared = at_held_address(dynamic_shared<typename C::Shared>());
-  // The shuffle tells the compiler that this is the same in all lanes.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
+  const int warp = uniform(threadIdx.x / kWarp);
   if (warp == C::kWarps && lane_index() < C::kStages) {
-    shared.full[lane_index()].init(1);
-    shared.empty[lane_index()].init(C::kWarps);
+    shared.full[lane_index()].init(kWarp);
+    shared.empty[lane_index()].init(C::kWarps * (kWarp + C::kSharers - 1));
+    shared.x_landed[lane_index()].init(1);
     fence_async_proxy();
     if constexpr (kHopper) {
-      if (lane_index() == 0) operands.codes_map.prefetch();
-      if (lane_index() == 0 && !Tokens::kRouted) operands.x_map.prefetch();
+      if (lane_index() < 2) (lane_index() ? operands.x_map : operands.codes_map).prefetch();
     }
   }
-  if constexpr (!Tokens::kRouted && !C::kTransposed) {
-    prefetch_weights<C>(operands.weights, tokens, shape);
-  }
-  __syncthreads();
-  await_inputs();
-
-  if (warp >= C::kWarps) {
-    if constexpr (Registers<C>::kMoved) shrink_registers<Registers<C>::kLoader>();
-    Loader<C, Tokens>{operands, tokens, shape, shared}.run(warp - C::kWarps);
+  // Whatever does not need the kernel before this one is done while that drains.
+  if (Tokens::kRouted) await_inputs();
+  const Work first = Work::at<C>(blockIdx.y, tokens, shape);
+  const Loader<C, Tokens> loader{operands, tokens, shape, shared};
+  if (!Tokens::kRouted) loader.prefetch(first);
+  if constexpr (C::kSharers > 1) {
+    cluster_sync();
   } else {
-    if constexpr (Registers<C>::kMoved) grow_registers<Registers<C>::kMultiplier>();
-    Finisher<C, Tokens, Epilogue>{bias, tokens, epilogue, shape, shared, warp}.run();
+    __syncthreads();
+  }
+  if (!Tokens::kRouted) await_inputs();
+
+  using R = Registers<C, Tokens>;
+  if (warp >= C::kWarps) {
+    if constexpr (R::kMoved) shrink_registers<R::kLoader>();
+    loader.run(warp - C::kWarps, first);
+  } else {
+    if constexpr (R::kMoved) grow_registers<R::kMultiplier>();
+    Finisher<C, Tokens, Epilogue>{bias, tokens, epilogue, shape, shared, warp}.run(first);
   }
 }

@@ -23,8 +23,15 @@ DEVICE u32 swizzled(u32 row, u32 chunk) {
   return row * kRowBytes + (chunk ^ line % (kRowBytes / kChunkBytes)) * kChunkBytes;
 }
 
+// How weights get from shared memory into registers. See readers.cuh.
+enum Reading {
+  kBytes,    // x W^T, with x as it is
+  kWords,    // x W^T, for fewer instructions a weight, but x must be reordered
+  kColumns,  // x W
+};
+
 template <class T, int kTokenCount, int kGroupCount, int kTileCount, int kBlockCount,
-          int kStageCount, int kResidentCount, bool kIsTransposed>
+          int kStageCount, int kResidentCount, Reading kHow, int kSharerCount>
 struct Tiling {
   using Value = T;
   static constexpr int kTokens = kTokenCount;
@@ -33,8 +40,9 @@ struct Tiling {
   static constexpr int kBlocks = kBlockCount;       // the depth of a stage, in units of 32
   static constexpr int kStages = kStageCount;       // in the ring
   static constexpr int kResident = kResidentCount;  // blocks on a multiprocessor
-  static constexpr bool kTransposed = kIsTransposed;
-  static_assert(!kTransposed || kTiles == 2, "a warp takes one block of W's columns");
+  static constexpr Reading kReading = kHow;
+  static constexpr int kSharers = kSharerCount;  // blocks of a cluster, which load x for each other
+  static constexpr bool kTransposed = kReading == kColumns;
 
   static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
@@ -42,6 +50,7 @@ struct Tiling {
   static constexpr int kOutputs = kWarps * 8 * kRun;
   static constexpr int kDepth = kBlocks * kBlock;
   static constexpr int kSlabs = kDepth / kSlabDepth;
+  static constexpr int kBoxTokens = kTokens % 64 ? kTokens : 64;  // copied at once
 
   // The piece of W in a stage, as it is stored.
   static constexpr int kRows = kTransposed ? kDepth : kOutputs;
@@ -54,7 +63,7 @@ struct Tiling {
   };
 
   struct alignas(16) StageScales {
-    static constexpr int kPitch = kRows + 8;  // spreads a warp's stores over the banks
+    static constexpr int kPitch = kRows + 16;  // spreads a warp's loads over the banks
 
     u16 factors[kRowBlocks * kPitch];
     Scaling scaling;
@@ -72,6 +81,7 @@ struct Tiling {
     StageScales scales[kStages];
     Barrier full[kStages];
     Barrier empty[kStages];
+    Barrier x_landed[kStages];  // if it is still to be reordered
   };
 
   // A place in the ring of stages.
@@ -88,7 +98,7 @@ struct Tiling {
   };
 };
 
-// Which tokens a tile takes, and their rows in x and y.
+// Which tokens a tile takes, by their rows in x, and their rows in y.
 struct AllTokens {
   static constexpr bool kRouted = false;
 
@@ -100,65 +110,70 @@ struct AllTokens {
   }
   DEVICE bool is_skipped(const TokenTile&) const { return false; }
   DEVICE int y_row(int position) const { return position; }
-  DEVICE int x_row(int y_row) const { return y_row; }
 };
 
-// As sort_pairs leaves them.
+// As sort_rows leaves them.
 struct SortedTokens {
   static constexpr bool kRouted = true;
 
-  const int* order;
+  const int* order;  // null leaves y sorted too
   const TokenTile* tiles;
   const int* count;
-  Divider slots;  // that share a row of x
   int experts;
 
-  DEVICE int tile_count(int) const { return *count; }
-  DEVICE TokenTile tile(int index, int) const { return tiles[index]; }
+  DEVICE int tile_count(int) const { return uniform(*count); }
+  DEVICE TokenTile tile(int index, int) const {
+    const TokenTile found = tiles[index];
+    return {uniform(found.expert), uniform(found.first), uniform(found.count)};
+  }
   DEVICE bool is_skipped(const TokenTile& tile) const { return tile.expert == experts; }
-  DEVICE int y_row(int position) const { return order[position]; }
-  DEVICE int x_row(int y_row) const { return slots.quotient(y_row); }
+  DEVICE int y_row(int position) const { return order ? order[position] : position; }
 };
+
+// Tiles of tokens that sweep over W together, and stay in L2 meanwhile.
+constexpr u32 kBand = 4;
 
 struct TiledShape {
   int outputs;
   int depth;           // the length of a row of x: a multiple of 8, padded with zeros
-  int splits;          // blocks of a cluster, which share a tile and divide its depth
-  int band;            // token tiles that sweep over W together, and stay in L2 meanwhile
-  int prefetch_bytes;  // of each row of W, while the kernel before this one drains
+  int split_stages;    // that one block takes, if the blocks of a cluster divide the depth
+  Divider band_tiles;  // in a whole band
+  int output_tiles;    // for a cluster each
 };
 
+// One block's part of a tile. Clusters lie along the grid's x, stay, and take tiles in turn.
 struct Work {
-  TokenTile tokens;
-  bool is_skipped;
+  TokenTile tokens;  // none, past the last tile
   int first_output;
   int first_stage;
   int end_stage;
-};
 
-// Blocks stay, and take tiles in turn. Loaders and multipliers each go through the same list.
-template <class C, class Tokens>
-struct Schedule {
-  const Tokens& tokens;
-  const TiledShape& shape;
-  u32 token_tiles = tokens.tile_count(C::kTokens);
-  u32 index = blockIdx.x / shape.splits;
+  template <class C, class Tokens>
+  DEVICE static Work at(u32 index, const Tokens& tokens, const TiledShape& shape) {
+    const u32 token_tiles = tokens.tile_count(C::kTokens);
+    if (index >= token_tiles * shape.output_tiles) return {};
+    const u32 band_start = u32(shape.band_tiles.quotient(index)) * kBand;
+    const u32 band = min(kBand, token_tiles - band_start);
+    const u32 within = index - band_start * shape.output_tiles;
+    const u32 sharer = C::kSharers > 1 ? blockIdx.x : 0;
 
-  DEVICE bool next(Work& work) {
-    const u32 output_tiles = (u32(shape.outputs) + C::kOutputs - 1) / C::kOutputs;
-    if (index >= token_tiles * output_tiles) return false;
-    const u32 band_start = index / (shape.band * output_tiles) * shape.band;
-    const u32 band = min(u32(shape.band), token_tiles - band_start);
-    const u32 within = index - band_start * output_tiles;
+    Work work;
     work.tokens = tokens.tile(band_start + within % band, C::kTokens);
-    work.is_skipped = tokens.is_skipped(work.tokens);
-    work.first_output = within / band * C::kOutputs;
-
-    const u32 stages = work.is_skipped ? 0 : (u32(shape.depth) + C::kDepth - 1) / C::kDepth;
-    const u32 rank = blockIdx.x % shape.splits;
-    work.first_stage = stages * rank / shape.splits;
-    work.end_stage = stages * (rank + 1) / shape.splits;
-    index += gridDim.x / shape.splits;
-    return true;
+    work.first_output = (within / band * C::kSharers + sharer) * C::kOutputs;
+    const int stages =
+        tokens.is_skipped(work.tokens) ? 0 : (u32(shape.depth) + C::kDepth - 1) / C::kDepth;
+    work.first_stage = C::kSharers > 1 || Tokens::kRouted ? 0 : blockIdx.x * shape.split_stages;
+    work.end_stage = min(work.first_stage + shape.split_stages, stages);
+    return work;
   }
 };
+
+// Loaders and multipliers each go through the same tiles. `work` is the first.
+template <class C, class Tokens, class Visit>
+DEVICE void each_tile(Work work, const Tokens& tokens, const TiledShape& shape, Visit visit) {
+  for (u32 index = blockIdx.y; work.tokens.count > 0;) {
+    visit(work);
+    index += gridDim.y;
+    work = Work::at<C>(index, tokens, shape);
+  }
+}

@@ -29,15 +29,33 @@ struct alignas(64) TensorMap {
 
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
+  DEVICE void prefetch_box(int column, int row, int layer) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+                 :
+                 : "l"(this), "r"(column), "r"(row), "r"(layer));
+  }
+
   // The box that starts at these coordinates, with zeros for whatever lies outside the tensor.
+  // With several blocks, it lands at the same place and barrier in each of the cluster's.
+  template <int kBlocks = 1>
   DEVICE void copy_box(void* target, int column, int row, int layer, Barrier& barrier) const {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4}], [%5];"
-        :
-        : "r"(shared_address(target)), "l"(this), "r"(column), "r"(row), "r"(layer),
-          "r"(shared_address(&barrier))
-        : "memory");
+    const u32 to = shared_address(target), on = shared_address(&barrier);
+    if constexpr (kBlocks == 1) {
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+          "[%0], [%1, {%2, %3, %4}], [%5];"
+          :
+          : "r"(to), "l"(this), "r"(column), "r"(row), "r"(layer), "r"(on)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;"
+          :
+          : "r"(to), "l"(this), "r"(column), "r"(row), "r"(layer), "r"(on),
+            "h"(u16((1 << kBlocks) - 1))
+          : "memory");
+    }
   }
 };
 

@@ -30,6 +30,16 @@ struct Barrier {
                  : "memory");
   }
 
+  // The same barrier in another block of the cluster, from sm_90.
+  DEVICE void arrive_in_block(int rank) {
+    asm volatile(
+        "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
+        :
+        : "r"(shared_address(this)), "r"(rank)
+        : "memory");
+  }
+
   // Waits for the end of the latest phase of this parity. On a new barrier, parity 1 has ended.
   DEVICE void wait(u32 parity) {
     asm volatile(

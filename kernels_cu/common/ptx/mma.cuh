@@ -25,18 +25,19 @@ DEVICE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) 
 
 // Four 8 x 8 matrices of 16-bit values from shared memory. Lane 8i + r gives the address of row r
 // of matrix i, and word i of lane 4g + t gets (g, 2t) and (g, 2t + 1) of it, or of its transpose.
+// A constant `offset`, in bytes, costs no register.
 template <bool kTransposed>
-DEVICE Words<4> load_matrices(const void* row) {
+DEVICE Words<4> load_matrices(const void* row, int offset) {
   Words<4> m;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
-                 : "r"(shared_address(row))
+                 : "r"(shared_address(row) + offset)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(m.word[0]), "=r"(m.word[1]), "=r"(m.word[2]), "=r"(m.word[3])
-                 : "r"(shared_address(row))
+                 : "r"(shared_address(row) + offset)
                  : "memory");
   }
   return m;
@@ -50,4 +51,13 @@ DEVICE u32 multiply_by_half(u32 pair, u32 factors, int which) {
   u32 twice;
   asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(halves[which]));
   return multiply_pairs<T>(pair, twice);
+}
+
+// Keeps the compiler from moving the making or the use of a value across this point.
+DEVICE void pin(float& value) {
+  asm volatile("" : "+f"(value)::"memory");
+}
+
+DEVICE void pin(u32& value) {
+  asm volatile("" : "+r"(value)::"memory");
 }

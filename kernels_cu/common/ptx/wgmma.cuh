@@ -13,24 +13,21 @@ DEVICE u64 describe_matrix(const void* start) {
 }
 
 // PTX wants every register of the sums spelled out.
-#define NAMES_8 "%0, %1, %2, %3"
-#define NAMES_16 NAMES_8 ", %4, %5, %6, %7"
+// clang-format off
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_96 \
-  NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_128 \
-  NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_160 \
-  NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define NAMES_192 \
-  NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_256                                                                                \
-  NAMES_192                                                                                      \
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, " \
-      "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, "     \
-      "%125, %126, %127"
+#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44," \
+    " %45, %46, %47"
+#define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60," \
+    " %61, %62, %63"
+#define NAMES_192 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76," \
+    " %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, " \
+    "%90, %91, %92, %93, %94, %95"
+#define NAMES_256 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, " \
+    "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, " \
+    "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define BIND_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
 #define BIND_16(i) BIND_8(i), BIND_8(i + 1)
 #define BIND_32(i) BIND_16(i), BIND_16(i + 2)
@@ -48,20 +45,19 @@ DEVICE u64 describe_matrix(const void* start) {
   } else if constexpr (8 * kOctets == width) {           \
     WGMMA_OF("bf16", width, operands, __VA_ARGS__);      \
   } else
+// clang-format on
 
 // Starts sums[64 x 8 kOctets] += a[64 x 16] b^T. Each warp has 16 rows of a and of the sums, laid
 // out as in mma_16x8x16, and may touch neither until it has waited for the product.
 template <class T, int kOctets>
 DEVICE void wgmma(float (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
   // clang-format off
-  WGMMA(8, "{%4, %5, %6, %7}, %8", BIND_8(0))
   WGMMA(16, "{%8, %9, %10, %11}, %12", BIND_16(0))
   WGMMA(32, "{%16, %17, %18, %19}, %20", BIND_32(0))
   WGMMA(48, "{%24, %25, %26, %27}, %28", BIND_32(0), BIND_16(4))
   WGMMA(64, "{%32, %33, %34, %35}, %36", BIND_64(0))
   WGMMA(96, "{%48, %49, %50, %51}, %52", BIND_64(0), BIND_32(8))
   WGMMA(128, "{%64, %65, %66, %67}, %68", BIND_128(0))
-  WGMMA(160, "{%80, %81, %82, %83}, %84", BIND_128(0), BIND_32(16))
   WGMMA(192, "{%96, %97, %98, %99}, %100", BIND_128(0), BIND_64(16))
   WGMMA(256, "{%128, %129, %130, %131}, %132", BIND_128(0), BIND_128(16))
   static_assert(kOctets < 0, "no wgmma of this width");
@@ -82,15 +78,6 @@ DEVICE void wgmma_commit() {
 template <int kPending>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// Keeps the compiler from moving the making or the use of a value across the calls above.
-DEVICE void pin(float& value) {
-  asm volatile("" : "+f"(value)::"memory");
-}
-
-DEVICE void pin(u32& value) {
-  asm volatile("" : "+r"(value)::"memory");
 }
 
 // A warpgroup gives registers to its block, or waits to take them, until it has kCount a thread.

@@ -17,8 +17,17 @@ struct alignas(64) TensorMap {
   i64 unused[9];
 
   void prefetch() const {}
+  void prefetch_box(int, int, int) const {}
 
+  template <int kBlocks = 1>
   void copy_box(void* target, int column, int row, int layer, Barrier& barrier) const {
+    for (int block = 0; block < kBlocks; ++block) {
+      const int rank = kBlocks > 1 ? block : sim::cluster_rank();
+      copy(&in_block(*static_cast<u8*>(target), rank), column, row, layer, in_block(barrier, rank));
+    }
+  }
+
+  void copy(void* target, int column, int row, int layer, Barrier& barrier) const {
     const i64 width = box_columns * item_bytes;
     const i64 pitch = columns * item_bytes;
     if (u64(target) % 1024 || column * item_bytes % 16) sim::fail("a misaligned box");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <common/types.cuh>
+#include <common/ptx/cluster.cuh>
 
 template <class T>
 T& at_held_address(T& variable) {
@@ -10,12 +10,12 @@ T& at_held_address(T& variable) {
 inline void release_shared_to_cluster() {}
 
 struct alignas(8) Barrier {
-  u8 arrivals;
-  u8 missing;
-  u8 phase;
+  u32 arrivals : 15;
+  u32 missing : 15;
+  u32 phase : 1;
   int bytes;
 
-  void init(int count) { *this = {u8(count), u8(count), 0, 0}; }
+  void init(int count) { *this = {u32(count), u32(count), 0, 0}; }
 
   void account(int arrived, int landed) {
     if (arrived > missing) sim::fail("too many arrivals at a barrier");
@@ -29,6 +29,8 @@ struct alignas(8) Barrier {
   }
 
   void arrive() { account(1, 0); }
+
+  void arrive_in_block(int rank) { in_block(*this, rank).arrive(); }
 
   void wait(u32 parity) {
     while (phase == parity) {

@@ -25,7 +25,8 @@ void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 }
 
 template <bool kTransposed>
-Words<4> load_matrices(const void* row) {
+Words<4> load_matrices(const void* start, int offset) {
+  const void* row = static_cast<const u8*>(start) + offset;
   struct Row {
     u16 value[8];
   };
@@ -45,3 +46,6 @@ template <class T>
 u32 multiply_by_half(u32 pair, u32 factors, int which) {
   return multiply_pairs<T>(pair, (factors >> 16 * which & 0xFFFF) * 0x10001);
 }
+
+inline void pin(float&) {}
+inline void pin(u32&) {}

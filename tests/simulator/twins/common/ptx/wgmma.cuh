@@ -22,8 +22,6 @@ void wgmma(float (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
 
 inline void wgmma_fence() {}
 inline void wgmma_commit() {}
-inline void pin(float&) {}
-inline void pin(u32&) {}
 
 template <int kPending>
 void wgmma_wait() {}

@@ -1,0 +1,160 @@
+// Puts rows of x in the order of their experts, the skipped pairs last, and cuts them into tiles.
+//
+// Threads:  every block counts all the pairs, with a thread for each expert, so that none waits for
+//           another. It then places its own slice of them, a warp for each row. The order within a
+//           slice is left to chance: a token's sums do not depend on its place in a tile.
+#include <common/ptx/async_copy.cuh>
+#include <common/ptx/memory.cuh>
+#include <common/vector.cuh>
+#include <matmul/experts.cuh>
+
+constexpr int kSortThreads = kMostExperts;
+
+// What one expert, or several, take of each list. Narrow tiles cost far less than the others, and
+// are listed last, so that blocks which take tiles in turn finish together.
+struct Sizes {
+  int pairs;
+  int wide_tiles;
+  int narrow_tiles;
+
+  DEVICE static Sizes of(int pairs, int width) {
+    const int rest = pairs % width;
+    const int narrow = narrow_width(width);
+    return {pairs, pairs / width + (rest > narrow), rest > 0 && rest <= narrow};
+  }
+
+  DEVICE Sizes operator+(Sizes other) const {
+    return {pairs + other.pairs, wide_tiles + other.wide_tiles, narrow_tiles + other.narrow_tiles};
+  }
+
+  // Nothing, for a negative lane.
+  DEVICE Sizes in_lane(int lane) const {
+    const auto from = [&](int value) {
+      const int theirs = __shfl_sync(kAllLanes, value, max(lane, 0));
+      return lane < 0 ? 0 : theirs;
+    };
+    return {from(pairs), from(wide_tiles), from(narrow_tiles)};
+  }
+
+  // Over this lane and those before it.
+  DEVICE Sizes running_sum() const {
+    Sizes sum = *this;
+#pragma unroll
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      sum = sum + sum.in_lane(lane_index() - distance);
+    }
+    return sum;
+  }
+};
+
+struct Routes {
+  int* order;  // the pair at each position
+  TokenTile* tiles;
+  int* tile_count;
+  int width;  // of a tile
+
+  DEVICE void list_tiles(int expert, int count, Sizes before, int all_wide_tiles) const {
+    TokenTile* wide = tiles + before.wide_tiles;
+    for (int done = 0; done < count; done += width) {
+      const int size = min(width, count - done);
+      TokenTile* tile =
+          Sizes::of(size, width).wide_tiles ? wide++ : tiles + all_wide_tiles + before.narrow_tiles;
+      *tile = {expert, before.pairs + done, size};
+    }
+  }
+};
+
+DEVICE void count_pairs(int* counts, const Indices& indices, int start, int end) {
+  constexpr int kBatch = 8;  // loads in flight
+  for (int first = start + threadIdx.x; first < end; first += kBatch * kSortThreads) {
+    int experts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int pair = first + i * kSortThreads;
+      experts[i] = pair < end ? indices.expert_of(pair) : -1;
+    }
+#pragma unroll
+    for (const int expert : experts) {
+      if (expert >= 0) atomicAdd(&counts[expert], 1);
+    }
+  }
+}
+
+DEVICE void prefetch_row(const Words<4>* row, int vectors) {
+  constexpr int kLineVectors = 8;
+  for (int at = lane_index() * kLineVectors; at < vectors; at += kWarp * kLineVectors) {
+    prefetch_line(row + at);
+  }
+}
+
+DEVICE void copy_row(Words<4>* target, const Words<4>* source, int vectors) {
+  constexpr int kBatch = 6;
+  for (int first = lane_index(); first < vectors; first += kBatch * kWarp) {
+    Words<4> loaded[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      loaded[i] = source[min(first + i * kWarp, vectors - 1)];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kWarp < vectors) target[first + i * kWarp] = loaded[i];
+    }
+  }
+}
+
+// `slots` pairs share a row of x, which has `vectors` of 16 bytes.
+__global__ void __launch_bounds__(kSortThreads)
+    sort_rows(const Words<4>* x, Words<4>* sorted, int vectors, Divider slots, Indices indices,
+              int slice, Routes routes) {
+  __shared__ int early[kMostExperts + 1];  // pairs before this slice; then the next free position
+  __shared__ int late[kMostExperts + 1];
+  __shared__ Sizes of_warps[kSortThreads / kWarp];
+  const int expert = threadIdx.x;
+  const int warp = threadIdx.x / kWarp;
+  const int start = blockIdx.x * slice;
+  const int end = start + min(slice, indices.pairs - start);
+  if (start + warp < end) {
+    prefetch_line(indices.words + (i64(start + warp) << indices.is_wide));
+    prefetch_row(x + slots.quotient(start + warp) * vectors, vectors);
+  }
+  early[expert] = late[expert] = 0;
+  if (expert == 0) early[kMostExperts] = late[kMostExperts] = 0;
+  __syncthreads();
+  await_inputs();
+  count_pairs(early, indices, 0, start);
+  count_pairs(late, indices, start, indices.pairs);
+  __syncthreads();
+
+  const Sizes in_warp = Sizes::of(early[expert] + late[expert], routes.width).running_sum();
+  if (lane_index() == kWarp - 1) of_warps[warp] = in_warp;
+  // With the most experts, the skipped pairs have no thread of their own.
+  const int beyond = early[kMostExperts] + late[kMostExperts];
+  __syncthreads();
+  const Sizes over_warps = of_warps[lane_index()].running_sum();
+  const Sizes before = over_warps.in_lane(warp - 1) + in_warp.in_lane(lane_index() - 1);
+  const Sizes before_beyond = over_warps.in_lane(kWarp - 1);
+  if (blockIdx.x == 0) {
+    const Sizes all = before_beyond + Sizes::of(beyond, routes.width);
+    routes.list_tiles(expert, early[expert] + late[expert], before, all.wide_tiles);
+    if (expert == 0) {
+      routes.list_tiles(kMostExperts, beyond, before_beyond, all.wide_tiles);
+      *routes.tile_count = all.wide_tiles + all.narrow_tiles;
+    }
+  }
+  early[expert] += before.pairs;
+  if (expert == 0) early[kMostExperts] += before_beyond.pairs;
+  __syncthreads();
+
+  for (int pair = start + warp; pair < end; pair += kSortThreads / kWarp) {
+    const int owner = indices.expert_of(pair);
+    int position = 0;
+    if (lane_index() == 0) {
+      position = atomicAdd(&early[owner], 1);
+      routes.order[position] = pair;
+    }
+    position = __shfl_sync(kAllLanes, position, 0);
+    if (owner < indices.experts) {
+      copy_row(sorted + i64(position) * vectors, x + slots.quotient(pair) * vectors, vectors);
+    }
+  }
+}
