@@ -1,6 +1,7 @@
 """mxfp4_matmul, with bias."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,15 @@ TARGETS: dict[tuple[int, int], dict[int, float]] = {
     (14336, 4096): {1: 13.5, 16: 16, 64: 23, 256: 53, 4096: 670},
     (28672, 8192): {1: 46, 16: 50, 64: 70, 256: 195, 4096: 2850},
 }
-BETWEEN_TARGETS = (4, 8, 32, 128, 512, 1024)
+SWEPT_SHAPE = (5760, 2880)
+SWEPT_TOKENS = sorted(
+    {9, *(2**power for power in range(15)), *(3 * 2**power for power in range(13))}
+)
+LAYERS = {
+    "Llama 3 8B": [(6144, 4096), (28672, 4096), (4096, 14336)],
+    "Qwen2.5 7B": [(4608, 3584), (37888, 3584), (3584, 18944)],
+    "gpt-oss": [(2880, 2880), (5120, 2880), (2880, 4096)],
+}
 
 
 def random_weight(*shape: int) -> cq.QuantizedArray:
@@ -88,7 +97,7 @@ def product(
         return x, random_weight(rows, depth), bias
 
     is_plain = dtype == BFLOAT16 and not transpose
-    target = TARGETS[rows, depth].get(tokens) if is_plain else None
+    target = TARGETS.get((rows, depth), {}).get(tokens) if is_plain else None
     peers = {"cuBLAS": Peer(partial(_cublas, transpose))}
     return Case(
         f"matmul {rows}x{depth} M={tokens}"
@@ -104,11 +113,18 @@ def product(
     )
 
 
+def swept(tokens: int, rows: int, depth: int) -> Case:
+    """One of many shapes, to show any cliff in the planner's choices."""
+    case = product(tokens, rows, depth)
+    peers = {"cuBLAS": case.peers["cuBLAS"]}
+    return replace(case, name=f"sweep {case.name}", target=None, peers=peers)
+
+
 def cases() -> Iterator[Case]:
     for (rows, depth), targets in TARGETS.items():
-        for tokens in sorted([*targets, *BETWEEN_TARGETS]):
-            yield product(tokens, rows, depth)
-        for tokens in targets:
-            yield product(tokens, rows, depth, FLOAT16)
-        for tokens in (16, 256, 4096):
-            yield product(tokens, rows, depth, transpose=True)
+        for dtype in (BFLOAT16, FLOAT16):
+            yield from (product(tokens, rows, depth, dtype) for tokens in targets)
+        yield from (product(tokens, rows, depth, transpose=True) for tokens in (256, 4096))
+    yield from (swept(tokens, *SWEPT_SHAPE) for tokens in SWEPT_TOKENS)
+    for shapes in LAYERS.values():
+        yield from (swept(tokens, *shape) for shape in shapes for tokens in (1, 16, 64, 256, 4096))
