@@ -12,7 +12,6 @@ from tests.helpers import assert_same_bits, normal
 from tests.products import assert_gpu_product, gpu_weight
 
 cupy = pytest.importorskip("cupy")
-pytestmark = pytest.mark.large
 
 
 def gpu_normal(shape, dtype=BFLOAT16, seed=0):
@@ -62,6 +61,7 @@ def test_experts_under_uneven_load(tokens, transpose):
         assert_gpu_product(chosen, x[rows], weight[expert], bias[expert], transpose)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(65537, 32768, 32), (65537, 32, 32768), (65537, 32, 32)]
@@ -75,6 +75,7 @@ def test_the_last_of_many_tokens(tokens, inputs, outputs, transpose):
     assert not y[0].get().any()
 
 
+@pytest.mark.large
 def test_the_last_expert_of_many_and_the_last_row_of_many():
     data, scales = cupy.zeros((540, 5760, 1440), UINT8), cupy.full((540, 5760, 90), 120, UINT8)
     last, bias = gpu_weight(5760, 2880), cupy.zeros(5760, BFLOAT16)

@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kSlots * kWarps * kWarp, kSlots > 4 ? 1 : 2)
   Slot& own = slots[threadIdx.y];
   const int top = blockIdx.x * kTileRows;
   const int pair = blockIdx.y * blockDim.y + threadIdx.y;
-  const int expert = indices.expert_of(pair);
+  const int expert = uniform(indices.expert_of(pair));
   const int rows = expert == indices.experts ? 0 : kTileRows;
   const i64 first_row = i64(expert) * weights.rows + top;
 
