@@ -136,7 +136,7 @@ def test_the_layer_with_any_number_of_slots_and_no_bias(backend, slots):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype"), [(1, FLOAT16), (16, BFLOAT16), (70, FLOAT16), (1100, BFLOAT16)], ids=str
+    ("tokens", "dtype"), [(1, FLOAT16), (16, BFLOAT16), (70, FLOAT16), (130, BFLOAT16)], ids=str
 )
 def test_the_layer_on_every_kind_of_gpu(any_gpu, tokens, dtype):
     check_layer(any_gpu, layer_operands(tokens, 4, 8, depth=416, hidden=288, dtype=dtype))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 THREADS = 256  # of the small kernels in rows.cu
 _GROUP_THREADS = 4 * WARP
+_LINE_BYTES = 128
 _SLAB_DEPTH = 64
 _BAND = 4  # kBand in tiling.cuh
 _FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)  # AnyFloats::Type, from 1
@@ -40,6 +41,11 @@ class Weights(NamedTuple):
     @property
     def experts(self) -> int | None:
         return self.scales.shape[0] if len(self.scales.shape) == 3 else None
+
+    @property
+    def has_whole_lines(self) -> bool:
+        """Whether rows start on cache lines. If not, a line must stay cached between two reads."""
+        return self.blocks * BLOCK // 2 % _LINE_BYTES == 0
 
     @property
     def struct(self) -> Struct:
@@ -101,7 +107,7 @@ def decode(
     tokens: Field,
     epilogue: Struct,
 ) -> None:
-    chosen = kernel("matmul/decode.cu", name, x.dtype, *tiling, epilogue)
+    chosen = kernel("matmul/decode.cu", name, x.dtype, *tiling, weights.has_whole_lines, epilogue)
     parameters = (x, weights.struct, any_floats(weights.bias), tokens, epilogue)
     plan.launch(chosen, blocks, tiling.warps * WARP, *parameters)
 
@@ -141,6 +147,7 @@ def multiply_tiles(
             split_stages=np.int32(ceil_div(x.shape[-1], tiling.depth * tiling.splits)),
             band_tiles=divider(_BAND * output_tiles),
             output_tiles=np.int32(output_tiles),
+            reads_once=weights.has_whole_lines and tokens.most == 1 and not problem.transpose,
         ),
         shared_bytes=tiling.shared_bytes,
         cluster=cluster,

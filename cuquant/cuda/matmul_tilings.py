@@ -91,14 +91,15 @@ class Speed(NamedTuple):
 
 # Tiling(tokens, groups, tiles, blocks, stages, resident, reorders)
 HOPPER_FORWARD = {
-    Tiling(16, 1, 1, 4, 8, 3, True): Speed(1.9, 2.3, 0.6),
+    Tiling(16, 1, 1, 4, 8, 3, True): Speed(1.9, 2.3, 0.2),
     Tiling(16, 3, 1, 4, 8, 1, True): Speed(4.2, 4.2, 1.2),
     Tiling(16, 4, 1, 4, 8, 1, True): Speed(5.8, 5.8, 0.9),
     Tiling(32, 1, 1, 4, 8, 2, True): Speed(2.3, 2.5, 1.2),
     Tiling(32, 2, 1, 4, 8, 1, True): Speed(3.75, 3.75, 0.7),
     Tiling(32, 3, 1, 4, 8, 1, True): Speed(4.7, 4.7, 1.4),
     Tiling(32, 2, 2, 4, 8, 1, True): Speed(6.5, 6.5, 1.4),
-    Tiling(48, 3, 1, 4, 8, 1, True): Speed(5.5, 5.5, 1.4),
+    Tiling(48, 2, 1, 4, 8, 1, True): Speed(4.0, 4.0, 0.8),
+    Tiling(48, 3, 1, 4, 8, 1, True): Speed(5.6, 5.6, 1.4),
     Tiling(64, 1, 1, 4, 8, 2): Speed(2.6, 3.1, 1.3),
     Tiling(64, 2, 1, 4, 8, 1, True): Speed(4.9, 4.9, 0.8),
     Tiling(64, 3, 1, 4, 8, 1, True): Speed(6.25, 6.25, 1.4),

@@ -59,11 +59,11 @@ DEVICE void prefetch_rows(const Weights& weights, int first_row, int rows) {
   if (row < rows && byte < weights.blocks) prefetch_line(weights.scales + start + byte);
 }
 
-template <class T, int kTokens, int kWarps, int kTiles, int kResident, class Epilogue>
+template <class T, int kTokens, int kWarps, int kTiles, int kResident, bool kOnce, class Epilogue>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
     decode_matmul(const Words<4>* x, Weights weights, AnyFloats bias, int tokens,
                   Epilogue epilogue) {
-  using S = Stream<T, kTokens, kWarps, kTiles>;
+  using S = Stream<T, kTokens, kWarps, kTiles, kOnce>;
   static_assert(kTokens * S::kRows / 2 <= kWarps * kWarp);
   __shared__ Meeting<S> meeting;
   const int top = blockIdx.x * S::kRows;
@@ -129,11 +129,11 @@ struct Groups {
 };
 
 // The same through experts. Blocks stay, and take turns at the rows of each group.
-template <class T, int kTokens, int kWarps, int kTiles, int kResident, class Epilogue>
+template <class T, int kTokens, int kWarps, int kTiles, int kResident, bool kOnce, class Epilogue>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
     decode_experts(const Words<4>* x, Weights weights, AnyFloats bias, UnsortedPairs pairs,
                    Epilogue epilogue) {
-  using S = Stream<T, kTokens, kWarps, kTiles>;
+  using S = Stream<T, kTokens, kWarps, kTiles, kOnce>;
   __shared__ Groups<kTokens> groups;
   __shared__ Meeting<S> meetings[2];  // in turn, so that each needs only one barrier
   if (threadIdx.x == 0) prefetch_line(pairs.indices.words);
@@ -166,11 +166,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResident)
 //
 // It must follow the launch that writes `hidden`. That one has waited for all else before it lets
 // this one start, so only `hidden` needs waiting for.
-template <class T, int kSlots, int kWarps>
+template <class T, int kSlots, int kWarps, bool kOnce>
 __global__ void __launch_bounds__(kSlots * kWarps * kWarp, kSlots > 4 ? 1 : 2)
     decode_and_sum(const Words<4>* hidden, Weights weights, AnyFloats bias, Indices indices,
                    AnyFloats routing_weights, T* y) {
-  using S = Stream<T, 4, kWarps, 1>;
+  using S = Stream<T, 4, kWarps, 1, kOnce>;
   struct Slot {
     typename S::Partial partial;
     float biases[kTileRows];

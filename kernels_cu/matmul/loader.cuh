@@ -132,8 +132,13 @@ struct Loader {
 
     const Corner at = corner(work, stage);
     expect_boxes(shared.full[slot], sizeof(target.codes));
-    operands.codes_map.copy_box(target.codes, at.block * kBlockBytes, at.row, work.tokens.expert,
-                                shared.full[slot]);
+    const int column = at.block * kBlockBytes;
+    if (!Tokens::kRouted && shape.reads_once) {
+      operands.codes_map.copy_box_once(target.codes, column, at.row, 0, shared.full[slot]);
+    } else {
+      operands.codes_map.copy_box(target.codes, column, at.row, work.tokens.expert,
+                                  shared.full[slot]);
+    }
   }
 
   DEVICE void copy_codes(Stage& target, Corner at) const {

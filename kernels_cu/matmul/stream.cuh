@@ -8,6 +8,7 @@
 // each. That saves loads and registers; only the sums of matching parts are kept.
 #pragma once
 
+#include <common/ptx/lines.cuh>
 #include <common/ptx/memory.cuh>
 #include <common/ptx/mma.cuh>
 #include <matmul/weights.cuh>
@@ -16,8 +17,8 @@ constexpr int kTileRows = 16;
 constexpr int kStepBlocks = 4;
 constexpr int kBlockWords = 4;
 
-// One warp's sums over its steps.
-template <class T, int kTokens, int kWarps, int kTiles>
+// One warp's sums over its steps. kOnce promises that no cache line of W is shared by two turns.
+template <class T, int kTokens, int kWarps, int kTiles, bool kOnce>
 struct Stream {
   static constexpr int kRows = kTiles * kTileRows;
   static constexpr int kOctets = (kTokens + 7) / 8;
@@ -47,7 +48,8 @@ struct Stream {
 #pragma unroll
       for (int i = 0; i < 2 * kTiles; ++i) {
         if (blocks_left > ahead * kStride) {
-          step.codes[i] = load_once(codes + index[i] + ahead * kStride);
+          const Words<4>* block = codes + index[i] + ahead * kStride;
+          step.codes[i] = kOnce ? load_once(block) : load_with_line(block);
           step.scales[i] = (scales + index[i])[ahead * kStride];
         }
       }

@@ -139,6 +139,7 @@ struct TiledShape {
   int split_stages;    // that one block takes, if the blocks of a cluster divide the depth
   Divider band_tiles;  // in a whole band
   int output_tiles;    // for a cluster each
+  bool reads_once;     // each cache line of W, within two stages
 };
 
 // One block's part of a tile. Clusters lie along the grid's x, stay, and take tiles in turn.

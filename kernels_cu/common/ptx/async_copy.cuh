@@ -35,6 +35,18 @@ struct alignas(64) TensorMap {
                  : "l"(this), "r"(column), "r"(row), "r"(layer));
   }
 
+  // copy_box for bytes that nothing reads again, which L2 may drop first.
+  DEVICE void copy_box_once(void* target, int column, int row, int layer, Barrier& barrier) const {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }"
+        :
+        : "r"(shared_address(target)), "l"(this), "r"(column), "r"(row), "r"(layer),
+          "r"(shared_address(&barrier))
+        : "memory");
+  }
+
   // The box that starts at these coordinates, with zeros for whatever lies outside the tensor.
   // With several blocks, it lands at the same place and barrier in each of the cluster's.
   template <int kBlocks = 1>

@@ -27,6 +27,10 @@ struct alignas(64) TensorMap {
     }
   }
 
+  void copy_box_once(void* target, int column, int row, int layer, Barrier& barrier) const {
+    copy(target, column, row, layer, barrier);
+  }
+
   void copy(void* target, int column, int row, int layer, Barrier& barrier) const {
     const i64 width = box_columns * item_bytes;
     const i64 pitch = columns * item_bytes;
