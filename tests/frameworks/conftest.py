@@ -8,7 +8,7 @@ def _place_fixture(*frameworks, devices=("cpu", "gpu")):
         pytest.param(
             (framework, device == "gpu"),
             id=f"{framework.__name__.lower()}-{device}",
-            marks=[pytest.mark.gpu, pytest.mark.large] if device == "gpu" else (),
+            marks=pytest.mark.gpu if device == "gpu" else (),
         )
         for framework in frameworks
         for device in devices
