@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, ceil_div, round_up
+from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, DType, ceil_div, round_up
 from cuquant.cuda import matmul_tilings
 from cuquant.cuda.drivers import VECTOR
 from cuquant.cuda.matmul_tilings import BLOCK, HOPPER, DecodeTiling, Problem, Tiling
@@ -52,10 +52,10 @@ class Weights(NamedTuple):
         sizes = {"rows": np.int32(self.rows), "blocks": np.int32(self.blocks)}
         return struct("Weights", codes=self.codes, scales=self.scales, **sizes)
 
-    def problem(self, tokens: int, transpose: bool = False) -> Problem:
+    def problem(self, tokens: int, dtype: DType, transpose: bool) -> Problem:
         sides = self.rows, self.blocks * BLOCK
         outputs, depth = reversed(sides) if transpose else sides
-        return Problem(tokens, outputs, depth, transpose, self.experts)
+        return Problem(tokens, outputs, depth, transpose, self.experts, dtype)
 
 
 class TokenTiles(NamedTuple):
@@ -86,7 +86,7 @@ def matmul(
     if not y.size:
         return
     weights, (count, _) = Weights(codes, scales, bias), matrix_of(x)
-    problem = weights.problem(count, options.transpose)
+    problem = weights.problem(count, x.dtype, options.transpose)
     tiling = matmul_tilings.choose(plan.device, problem)
     if isinstance(tiling, DecodeTiling):
         blocks, tokens = ceil_div(problem.outputs, tiling.outputs), np.int32(count)
@@ -107,7 +107,9 @@ def decode(
     tokens: Field,
     epilogue: Struct,
 ) -> None:
-    chosen = kernel("matmul/decode.cu", name, x.dtype, *tiling, weights.has_whole_lines, epilogue)
+    # Single tiles are for the shortest products, which gain more from an empty L1 than they lose.
+    once = weights.has_whole_lines or tiling.tiles == 1
+    chosen = kernel("matmul/decode.cu", name, x.dtype, *tiling, once, epilogue)
     parameters = (x, weights.struct, any_floats(weights.bias), tokens, epilogue)
     plan.launch(chosen, blocks, tiling.warps * WARP, *parameters)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import sqrt
 from typing import NamedTuple
 
-from cuquant.arrays import ceil_div, next_power_of_two, round_up
+from cuquant.arrays import BFLOAT16, DType, ceil_div, next_power_of_two, round_up
 from cuquant.cuda.plan import Device
 
 BLOCK = 32
@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     depth: int
     transpose: bool
     experts: int | None = None
+    dtype: DType = BFLOAT16
 
 
 class DecodeTiling(NamedTuple):
@@ -107,7 +108,7 @@ HOPPER_FORWARD = {
     Tiling(96, 2, 1, 4, 8, 1): Speed(5.5, 5.5, 1.2),
     Tiling(128, 2, 1, 4, 8, 1): Speed(6.3, 6.3, 0.9),
     Tiling(128, 3, 1, 4, 8, 1): Speed(8.9, 8.9, 1.2),
-    Tiling(192, 2, 1, 2, 8, 1): Speed(8.4, 8.4, 0.6),
+    Tiling(192, 2, 1, 2, 8, 1): Speed(8.4, 8.4, 1.3),
     Tiling(256, 2, 1, 2, 8, 1): Speed(10.4, 10.4, 0.7),
 }
 HOPPER_TRANSPOSED = {
@@ -204,9 +205,11 @@ def _suits_decoding(device: Device, problem: Problem) -> bool:
 def _decode_tiling(device: Device, problem: Problem) -> DecodeTiling:
     """The most warps for each row with which all blocks still run at once."""
     if problem.experts is not None:
-        is_crowded = problem.tokens > 2 * problem.experts
         if problem.tokens <= 8:
-            return DecodeTiling(4, 8, 2, 2)
+            # Only here do six blocks have registers enough.
+            is_lean = device.architecture == HOPPER and problem.dtype == BFLOAT16
+            return DecodeTiling(4, 4, 1, 6) if is_lean else DecodeTiling(4, 8, 2, 2)
+        is_crowded = problem.tokens > 2 * problem.experts
         return DecodeTiling(8, 4, 2, 3) if is_crowded else DecodeTiling(4, 4, 2, 4)
     tokens = max(next_power_of_two(problem.tokens), 4)
     row_tiles = ceil_div(problem.outputs, 16) / device.multiprocessors

@@ -63,13 +63,15 @@ class _Router:
         is_last: bool,
         transpose: bool = False,
     ) -> None:
-        problem = weights.problem(self._pairs, transpose)
+        problem = weights.problem(self._pairs, x.dtype, transpose)
         tiling = matmul_tilings.choose(self._plan.device, problem, self._width)
         slots = divider(self._slots if len(x.shape) == 2 else 1)
         if isinstance(tiling, DecodeTiling):
             pairs = struct("UnsortedPairs", indices=self.indices, slots=slots)
             most = self._pairs * ceil_div(problem.outputs, tiling.outputs)
-            blocks = min(most, self._plan.device.multiprocessors * tiling.resident)
+            # If no two pairs share an expert, every block then takes as many turns.
+            turns = ceil_div(most, self._plan.device.multiprocessors * tiling.resident)
+            blocks = ceil_div(most, turns)
             decode(self._plan, "decode_experts", tiling, blocks, x, weights, pairs, epilogue)
             return
         if not self.has_sorted:

@@ -32,7 +32,18 @@ PLANNED = [
 EXPERTS = [
     {"architecture": architecture, "dtype": HALF_DTYPES[turn % 2], "tokens": tokens}
     for turn, (architecture, tokens) in enumerate(
-        [(90, 1), (90, 16), (90, 64), (90, 256), (90, 4096), (80, 1), (89, 256), (120, 4096)]
+        [
+            (90, 1),
+            (90, 16),
+            (90, 64),
+            (90, 256),
+            (90, 4096),
+            (80, 1),
+            (89, 256),
+            (120, 4096),
+            (90, 2),
+            (90, 1),
+        ]
     )
 ]
 CASES = [*TILINGS, *PLANNED, *EXPERTS]
