@@ -87,6 +87,9 @@ class _RecordingGpu:
     def enter(self):
         return None
 
+    def compile(self, kernels):
+        pass
+
     def load(self, launch, parameters):
         check_limits(self.device, launch)
         self.launches.append(launch)

@@ -61,6 +61,18 @@ def test_without_nvrtc_or_with_an_old_gpu(monkeypatch):
         runtime.open_gpu(99)
 
 
+@needs_cupy
+@pytest.mark.parametrize(("nvrtc", "architecture"), [((12, 4), 80), ((12, 9), 90)])
+def test_an_old_compiler_gets_the_portable_kernels(monkeypatch, nvrtc, architecture):
+    from cuquant.cuda import runtime
+
+    h100 = {"major": 9, "minor": 0, "multiProcessorCount": 132, "sharedMemPerBlockOptin": 232448}
+    monkeypatch.setattr(runtime.cupy.cuda.runtime, "getDeviceProperties", lambda number: h100)
+    monkeypatch.setattr(runtime.cupy.cuda.nvrtc, "getVersion", lambda: nvrtc)
+    monkeypatch.delenv("CUQUANT_PORTABLE", raising=False)
+    assert runtime.open_gpu.__wrapped__(0).device.architecture == architecture
+
+
 def test_a_wheel_works_elsewhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("cuquant", "kernels_cu"):

@@ -116,7 +116,8 @@ def test_the_current_device_is_changed_for_the_call_and_restored(monkeypatch):
     monkeypatch.setattr(runtime, "_get_device", lambda: current[-1])
     monkeypatch.setattr(runtime, "_set_device", current.append)
     second = runtime.CudaGpu(1, array.gpu(0).device)
-    monkeypatch.setattr(second, "load", array.gpu(0).load)
+    for method in ("compile", "load"):
+        monkeypatch.setattr(second, method, getattr(array.gpu(0), method))
     monkeypatch.setattr(array, "gpu", lambda device: second)
     monkeypatch.setattr(array, "launch", lambda *_: current.append(f"launch on {current[-1]}"))
     cq.quantize(array(SHAPE, BFLOAT16), "mxfp4")

@@ -10,7 +10,7 @@ from cuquant.arrays import HOST, VECTOR_BYTES, Layout, Spec
 from cuquant.checks import blame
 from cuquant.cuda import copy
 from cuquant.cuda.params import Buffer, Derived, pack_fields
-from cuquant.cuda.plan import Device, Launch, Plan
+from cuquant.cuda.plan import Device, Kernel, Launch, Plan
 from cuquant.op import Op, Operand, OverlapCheck
 
 _RESULT = Operand("out", mutated=True, alignment=VECTOR_BYTES)
@@ -20,6 +20,9 @@ class Gpu(Protocol):
     """Something that runs kernels."""
 
     device: Device
+
+    def compile(self, kernels: set[Kernel]) -> None:
+        """Get these ready for `load`."""
 
     def load(self, launch: Launch, parameters: int) -> Callable[[int], None]:
         """A function that queues `launch` on a stream. `parameters` is the address of a void**."""
@@ -110,6 +113,7 @@ class Program:
         self.scratch_bytes = plan.scratch_bytes
         self.check_overlap = OverlapCheck(op, layouts)
         self._scratch_offsets = plan.scratch_offsets
+        gpu.compile({launch.kernel for launch in plan.launches})
         self._steps = [Step(gpu, launch) for launch in plan.launches]
 
     def run(self, addresses: list[Any], scratch: int, stream: int) -> None:

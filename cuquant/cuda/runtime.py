@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ except ImportError as error:
 
 OLDEST_ARCHITECTURE = 80
 PORTABLE_CLUSTER = 8
+HOPPER_NVRTC = (12, 9)  # older ones may refuse -arch=sm_90a beside the -arch that CuPy adds
 
 _get_device, _set_device = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
 _launch_kernel = driver.cuLaunchKernelEx
@@ -34,6 +36,7 @@ class CudaGpu:
     def __init__(self, number: int, device: Device) -> None:
         self.number = number
         self.device = device
+        self._compiled: dict[tuple[Kernel, int], Any] = {}
 
     def enter(self) -> int | None:
         previous = _get_device()
@@ -45,9 +48,24 @@ class CudaGpu:
     def leave(self, previous: int) -> None:
         _set_device(previous)
 
+    def compile(self, kernels: set[Kernel]) -> None:
+        """Side by side, so that a first call waits only for its slowest kernel."""
+        keys = {(kernel, self.device.architecture) for kernel in kernels}
+        if missing := [key for key in keys if key not in self._compiled]:
+            with ThreadPoolExecutor(len(missing)) as pool:
+                list(pool.map(self._compile, missing))
+
+    def _compile(self, key: tuple[Kernel, int]) -> None:
+        """CuPy keeps the binary on disk for the next process."""
+        kernel, architecture = key
+        _set_device(self.number)
+        options = compile_options(kernel, architecture)
+        module = cupy.RawModule(code=kernel.code, options=options, name_expressions=[kernel.name])
+        self._compiled.setdefault(key, module.get_function(kernel.name))
+
     def load(self, launch: Launch, parameters: int) -> Callable[[int], None]:
+        compiled = self._compiled[launch.kernel, self.device.architecture]
         with cupy.cuda.Device(self.number):
-            compiled = _compile(launch.kernel, self.device.architecture, self.number)
             function = driver.CUfunction(compiled.kernel.ptr)
             if launch.shared_bytes:
                 room = self.device.shared_bytes - compiled.shared_size_bytes
@@ -57,7 +75,7 @@ class CudaGpu:
         config = self._config(launch)
         last_stream = None
 
-        def queue(stream: int, _keep_loaded: Any = compiled) -> None:
+        def queue(stream: int) -> None:
             nonlocal last_stream
             if stream != last_stream:
                 config.hStream = last_stream = stream
@@ -93,14 +111,6 @@ class CudaGpu:
         return config
 
 
-@cache
-def _compile(kernel: Kernel, architecture: int, device_number: int) -> Any:
-    """A kernel loaded on the current device. CuPy keeps the binary on disk for the next process."""
-    options = compile_options(kernel, architecture)
-    module = cupy.RawModule(code=kernel.code, options=options, name_expressions=[kernel.name])
-    return module.get_function(kernel.name)
-
-
 def nvrtc_version() -> tuple[int, int]:
     try:
         return cupy.cuda.nvrtc.getVersion()
@@ -117,13 +127,13 @@ def open_gpu(number: int) -> CudaGpu:
             f"cuquant cannot open GPU {number}: it needs an NVIDIA GPU, and a driver as new as "
             f"CuPy's CUDA ({error})"
         ) from error
-    nvrtc_version()
+    has_old_compiler = nvrtc_version() < HOPPER_NVRTC
     architecture = 10 * properties["major"] + properties["minor"]
     if architecture < OLDEST_ARCHITECTURE:
         raise ValueError(
             f"cuquant needs sm_{OLDEST_ARCHITECTURE} or later; GPU {number} is sm_{architecture}"
         )
-    if os.environ.get("CUQUANT_PORTABLE") == "1":
+    if has_old_compiler or os.environ.get("CUQUANT_PORTABLE") == "1":
         architecture = OLDEST_ARCHITECTURE
     shared_bytes = properties["sharedMemPerBlockOptin"]
     return CudaGpu(number, Device(architecture, properties["multiProcessorCount"], shared_bytes))

@@ -77,6 +77,9 @@ class SimulatedGpu:
     def enter(self):
         return None
 
+    def compile(self, kernels):
+        pass
+
     def load(self, launch, parameters):
         check_limits(self.device, launch)
         library = build_kernel(launch.kernel, self.device.architecture)
