@@ -18,7 +18,7 @@ from cuquant.cuda.sources import digest
 
 PACKAGES = r"cupy.*|torch|torchao|bitsandbytes|humming.kernels|liger.kernel"
 WARMING_THREADS = 8
-WARMING_PROCESSES = 10
+WARMING_PROCESSES = 13
 COMPILING_PEERS = "compile|humming"
 
 

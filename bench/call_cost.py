@@ -25,7 +25,15 @@ start = time.perf_counter()
 q = cq.quantize(x, "mxfp4")
 middle = time.perf_counter()
 cq.mxfp4_matmul(x, q)
-print(f"quantize {middle - start:.2f} s and mxfp4_matmul {time.perf_counter() - middle:.2f} s")
+end = time.perf_counter()
+shapes = ((2048, 64), ml_dtypes.bfloat16), ((2048, 1), "i4"), ((2048, 1), "f4")
+routed = [cupy.asarray(numpy.zeros(*shape)) for shape in shapes]
+halves = (cupy.asarray(numpy.zeros((2, rows, 64), ml_dtypes.bfloat16)) for rows in (128, 64))
+experts = [cq.quantize(half, "mxfp4") for half in halves]
+before = time.perf_counter()
+cq.mxfp4_moe(*routed, *experts)
+print(f"quantize {middle - start:.2f} s, mxfp4_matmul {end - middle:.2f} s", end=" ")
+print(f"and a large mxfp4_moe, the slowest, {time.perf_counter() - before:.2f} s")
 """
 
 

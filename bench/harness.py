@@ -1,5 +1,6 @@
 """Times a case beside its floor and its peers, after checking every result."""
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -124,6 +125,8 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
         except Exception as error:  # one library's fault must not cost the other figures
             row["failed_peers"][name] = f"{type(error).__name__}: {error}"[:300]
     del sets
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
     cupy.get_default_memory_pool().free_all_blocks()
     return row
 
@@ -157,7 +160,14 @@ def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
         return timing.replay_microseconds(lambda: [call() for call in calls], stream) / len(calls)
 
     graph = torch.cuda.CUDAGraph()
-    with warnings.catch_warnings(), torch.cuda.graph(graph):
+    torch.cuda.synchronize()
+    with warnings.catch_warnings(), torch.cuda.stream(torch.cuda.Stream()):
         warnings.filterwarnings("error", "The CUDA Graph is empty")
-        results = [call() for call in calls]
+        calls[0]()  # a library may set itself up for each new stream
+        graph.capture_begin()
+        try:
+            results = [call() for call in calls]
+        finally:
+            graph.capture_end()
+    torch.cuda.synchronize()
     return timing.replay_microseconds(graph.replay, stream) / len(results)
