@@ -37,8 +37,8 @@ def describe_run(commit: str | None) -> dict[str, Any]:
     }
 
 
-def warm(cases: list[harness.Case], peers: list[str] | None) -> None:
-    """Check our results, and compile everything in parallel, before anything is timed."""
+def warm(cases: list[harness.Case], peers: list[str] | None) -> list[str | None]:
+    """Compile everything in parallel before anything is timed. Gives each case's fault, if any."""
     slow = [
         f"{case.name}\t{name}"
         for case in cases
@@ -53,7 +53,7 @@ def warm(cases: list[harness.Case], peers: list[str] | None) -> None:
     ]
     try:
         with ThreadPoolExecutor(WARMING_THREADS) as pool:
-            list(pool.map(harness.warm, cases))
+            return list(pool.map(harness.warm, cases))
     finally:
         for worker in workers:
             worker.wait()
@@ -87,13 +87,17 @@ def main() -> None:
         costs = call_cost.measure()
         print(json.dumps(costs, indent=1))
         report |= costs
-    warm(cases, args.peers)
+    faults = warm(cases, args.peers)
     report["rows"] = []
-    for case in cases:
+    for case, fault in zip(cases, faults, strict=True):
+        if fault:
+            print("WRONG", fault, flush=True)
+            continue
         report["rows"].append(harness.measure(case, args.peers))
         print(line(report["rows"][-1]), flush=True)
         if args.json:
             args.json.write_text(json.dumps(report, indent=1) + "\n")
+    sys.exit(any(faults))
 
 
 if __name__ == "__main__":

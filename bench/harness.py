@@ -1,6 +1,7 @@
 """Times a case beside its floor and its peers, after checking every result."""
 
 import sys
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from cuquant.cuda import timing
 
 PEAK_FLOPS = 800e12  # what cuBLAS reaches in bfloat16 on an H100
 SAMPLE_ROWS = 128  # from each end
+POOLED_BYTES = 30e9
+SETTLING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -93,13 +96,24 @@ def copy_bytes_per_second() -> float:
     return 2e6 * source.nbytes / timing.replay_microseconds(copy, stream)
 
 
-def warm(case: Case) -> None:
-    """Compile and check. Many cases can do this at once."""
-    operands = case.operands()
+def warm(case: Case) -> str | None:
+    """Compile and check, and say what is wrong. Many cases can do this at once."""
     try:
+        operands = case.operands()
         case.check(case.call(*operands), *operands)
-    except AssertionError as error:
-        raise AssertionError(f"{case.name}: {error}") from error
+    except Exception as error:  # one wrong case must not cost the other figures
+        return f"{case.name}: {type(error).__name__}: {error}"
+    return None
+
+
+def _make_room() -> None:
+    """Kernels run a sixth slower for a while after much memory is freed, so that is done seldom."""
+    pool, torch = cupy.get_default_memory_pool(), sys.modules.get("torch")
+    if pool.total_bytes() + (torch.cuda.memory_reserved() if torch else 0) > POOLED_BYTES:
+        pool.free_all_blocks()
+        if torch:
+            torch.cuda.empty_cache()
+        time.sleep(SETTLING_SECONDS)
 
 
 def warm_peer(case: Case, name: str) -> None:
@@ -110,6 +124,7 @@ def warm_peer(case: Case, name: str) -> None:
 
 def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
     """`peers` names those to time; None means all that are installed."""
+    _make_room()
     sets = [case.operands() for _ in range(timing.copies_for_cold_cache(case.nbytes))]
     floor = 1e6 * max(case.nbytes / copy_bytes_per_second(), case.flops / PEAK_FLOPS)
     ours = timing.microseconds([partial(case.call, *operands) for operands in sets])
@@ -124,10 +139,6 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
             continue
         except Exception as error:  # one library's fault must not cost the other figures
             row["failed_peers"][name] = f"{type(error).__name__}: {error}"[:300]
-    del sets
-    if torch := sys.modules.get("torch"):
-        torch.cuda.empty_cache()
-    cupy.get_default_memory_pool().free_all_blocks()
     return row
 
 
