@@ -20,8 +20,8 @@ def _series(rows: list[Row], pattern: str) -> dict[int, Row]:
 
 
 def _time_against_tokens(axes: Any, rows: list[Row]) -> None:
-    series = _series(rows, rf"(?:sweep )?matmul {SWEPT_SHAPE} M=(\d+)")
     targeted = _series(rows, rf"matmul {SWEPT_SHAPE} M=(\d+)")
+    series = _series(rows, rf"sweep matmul {SWEPT_SHAPE} M=(\d+)") | targeted  # as in the table
     axes.plot(list(series), [row["us"] for row in series.values()], label="cuquant", **LINE)
     for peer, label, source, style in (
         ("cuBLAS", "cuBLAS, bfloat16 weights", series, "-"),

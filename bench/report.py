@@ -76,7 +76,10 @@ def losses(rows: list[Row]) -> str:
                 tokens += [m for m in re.findall(r" M=(\d+)", case) if m not in tokens]
     return "\n".join(
         f"- **{name}**: "
-        + "; ".join(case + f" at M = {', '.join(ms)}" * bool(ms) for case, ms in cases.items())
+        + "; ".join(
+            case + f" at M = {', '.join(sorted(ms, key=int))}" * bool(ms)
+            for case, ms in cases.items()
+        )
         for name, cases in won.items()
     )
 
@@ -96,14 +99,10 @@ def sections(report: dict[str, Any]) -> dict[str, str]:
         return [row for row in rows if re.match(pattern, row["case"])]
 
     products, memory_bound = chosen("matmul"), chosen("(?!matmul|moe|sweep)")
-    others = [row for row in products if not row["target"]]
     layers = [row for row in chosen("sweep matmul") if plots.SWEPT_SHAPE not in row["case"]]
     return {
         "products": peer_table([row for row in products if row["target"]]),
-        "between": grid(
-            [row for row in others if row["case"][-1].isdigit() and "float" not in row["case"]]
-        ),
-        "variants": grid([row for row in others if re.search("float|transposed", row["case"])]),
+        "variants": grid([row for row in products if not row["target"]]),
         "layers": grid(layers),
         "experts": peer_table(chosen("moe")),
         "compared": peer_table([row for row in memory_bound if row["peers"] or row["target"]]),
