@@ -1,52 +1,26 @@
-"""The activations. Their gradients are exported from here too."""
+"""The activations."""
 
 from cuquant.arrays import Array
 from cuquant.formulas import Activation, checked_clamp
-from cuquant.ops.activation_gradients import (
-    clamped_swiglu_backward,
-    geglu_backward,
-    gelu_backward,
-    glu_backward,
-    qgeglu_backward,
-    qgelu_backward,
-    reglu_backward,
-    relu_backward,
-    silu_backward,
-    sreglu_backward,
-    srelu_backward,
-    swiglu_backward,
-)
 from cuquant.ops.activation_ops import Forward, gated, gelu_form
 from cuquant.ops.fusion import AnyQuantizer
 
 __all__ = [
     "clamped_swiglu",
-    "clamped_swiglu_backward",
     "geglu",
-    "geglu_backward",
     "gelu",
-    "gelu_backward",
     "glu",
-    "glu_backward",
     "qgeglu",
-    "qgeglu_backward",
     "qgelu",
-    "qgelu_backward",
     "reglu",
-    "reglu_backward",
     "relu",
-    "relu_backward",
     "silu",
-    "silu_backward",
     "sreglu",
-    "sreglu_backward",
     "srelu",
-    "srelu_backward",
     "swiglu",
-    "swiglu_backward",
 ]
 
-_OPS = {name: Forward(name) for name in __all__ if not name.endswith("_backward")}
+_OPS = {name: Forward(name) for name in __all__}
 
 
 def gelu(

@@ -22,8 +22,6 @@ from cuquant.op import Op, Operand
 from cuquant.ops.fusion import AnyQuantizer, Quantizing
 from cuquant.reference import hadamard as host
 
-__all__ = ["hadamard"]
-
 LONGEST = 2**20
 
 

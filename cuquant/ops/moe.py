@@ -22,8 +22,6 @@ from cuquant.ops.matmul import (
 from cuquant.quantized import QuantizedArray
 from cuquant.reference import moe as host
 
-__all__ = ["mxfp4_moe", "mxfp4_moe_matmul"]
-
 MOST_EXPERTS = 1024
 
 

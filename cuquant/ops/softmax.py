@@ -12,8 +12,6 @@ from cuquant.op import Op, Operand
 from cuquant.ops.fusion import AnyQuantizer, Quantizing
 from cuquant.reference import softmax as host
 
-__all__ = ["softmax", "softmax_backward"]
-
 
 class SoftmaxOptions(NamedTuple):
     axis: int
