@@ -1,6 +1,6 @@
 """`DelayedScaling`: FP8 with a scale chosen from earlier calls, so that one pass is enough."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from cuquant.quantizer import QUANTIZER_OPERANDS, Recipe
 from cuquant.reference import delayed as host
 
 LARGEST_MARGIN = 32
+_SETTINGS = ("format", "history", "margin", "algorithm")
 _SCALAR = Spec((), FLOAT32)
 _MULTIPLIER = Operand("multiplier", (FLOAT32,), mutated=True)
 
@@ -108,6 +109,17 @@ class DelayedScaling:
             state = call(START, self.history, (kind.detach(x),))
             self._state = tuple([kind.variable(array) for array in state])
         return (None, None, None, *self._state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Arrays and Python's own values alone, so that a pickle outlives our private types."""
+        multiplier, amax_history = [array[...] for array in self._state] or (None, None)
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        return {**settings, "multiplier": multiplier, "amax_history": amax_history}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        DelayedScaling.__init__(self, **{name: state[name] for name in _SETTINGS})
+        arrays = state["multiplier"], state["amax_history"]
+        self._state = tuple([kind_of(each).variable(each) for each in arrays if each is not None])
 
     def __repr__(self) -> str:
         return (

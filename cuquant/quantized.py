@@ -121,8 +121,16 @@ class QuantizedArray:
         if not is_compiling() and "jax" in sys.modules:
             _join_jax()  # now, since jit takes its arguments apart before any call can
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._parts, self._scheme, Spec(self.shape, self.dtype))
+    def __getstate__(self) -> dict[str, Any]:
+        """Arrays and Python's own values alone, so that a pickle outlives our private types."""
+        state = {name: getattr(self, name) for name in (*PART_NAMES, "format", "block", "axis")}
+        spec = {"shape": tuple(self.shape), "dtype": self.dtype.name}
+        return {**state, **spec, "row_scaled": self._scheme.row_scaled}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        scheme = Scheme(state["format"], state["block"], state["axis"], state["row_scaled"])
+        spec = Spec(state["shape"], checks.value_dtype(_NAME, state["dtype"]))
+        self._assign([state[name] for name in PART_NAMES], scheme, spec)
 
     @property
     def _parts(self) -> tuple[Array, ...]:

@@ -173,6 +173,15 @@ class Quantizer:
     def _operands_for(self, x: Array) -> tuple[Array, ...]:
         return self._literals if is_compiling() else self._operands
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments, so that a pickle outlives our private types."""
+        state = {option.name: getattr(self, option.name) for option in fields(self) if option.init}
+        _, _, state["groups"], _, _ = self._literals  # an array of counts keeps its dtype
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Quantizer.__init__(self, **state)
+
     def __repr__(self) -> str:
         options = [
             f", {option.name}={getattr(self, option.name)!r}"

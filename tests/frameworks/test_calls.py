@@ -127,6 +127,29 @@ def test_a_quantized_array_prints_pickles_and_comes_home(host_place):
     assert host_place.holds(pickle.loads(pickle.dumps(q)).data)
 
 
+def test_a_pickled_delayed_scaling_resumes(host_place):
+    x, original = host_place.put(X), cq.DelayedScaling("fp8_e4m3", history=4)
+    cq.quantize(x, original)
+    twin = pickle.loads(pickle.dumps(original))
+    original.update()
+    twin.update()
+    assert host_place.holds(twin.amax_history)
+    assert_same_parts(cq.quantize(x, twin).get(), cq.quantize(x, original).get())
+    assert_same_bits(to_host(twin.amax_history), to_host(original.amax_history))
+
+
+def test_torch_loads_the_public_classes_as_weights(on_torch_cpu, tmp_path):
+    torch, scaling = on_torch_cpu.xp, cq.DelayedScaling("fp8_e4m3")
+    q = cq.quantize(on_torch_cpu.put(X), scaling)
+    saved = [q, cq.Quantizer("mxfp4", groups=[1, 2]), scaling]
+    torch.save(saved, tmp_path / "state.pt")
+    with torch.serialization.safe_globals([type(value) for value in saved]):
+        loaded = torch.load(tmp_path / "state.pt", weights_only=True)
+    assert_same_parts(loaded[0].get(), q.get())
+    assert loaded[1] == saved[1]
+    assert torch.equal(loaded[2].amax_history, scaling.amax_history)
+
+
 class Producer:
     """An array of a library that cuquant has never heard of."""
 
