@@ -8,9 +8,8 @@ import cupy
 
 import cuquant as cq
 from bench.harness import Peer, compiled
-from cuquant.formats import FORMATS, Block
+from cuquant.formats import FORMATS, MX_BLOCK, Block
 
-MX_BLOCK = 32
 NF4_BLOCK = 64
 _E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 

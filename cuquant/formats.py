@@ -13,6 +13,7 @@ Block: TypeAlias = str | int | tuple[int, int]
 
 RUN_LENGTHS = tuple(2**power for power in range(4, 13))
 TILE_SIDES = (16, 32, 64, 128)
+MX_BLOCK = 32
 MX_RULES = ("rceil", "floor", "even", "ceil")
 
 
@@ -54,9 +55,9 @@ FORMATS = {
         Format("int8", INTEGER, "int8", _ANY_BLOCK, ("absmax",)),
         Format("fp8_e4m3", E4M3, "fp8", _ANY_BLOCK, ("absmax", "pow2")),
         Format("fp8_e5m2", E5M2, "fp8", _ANY_BLOCK, ("absmax", "pow2")),
-        Format("mxfp8", E4M3, "mx", (32,), MX_RULES),
-        Format("mxfp8_e5m2", E5M2, "mx", (32,), MX_RULES),
-        Format("mxfp4", E2M1, "mx", (32,), MX_RULES),
+        Format("mxfp8", E4M3, "mx", (MX_BLOCK,), MX_RULES),
+        Format("mxfp8_e5m2", E5M2, "mx", (MX_BLOCK,), MX_RULES),
+        Format("mxfp4", E2M1, "mx", (MX_BLOCK,), MX_RULES),
         Format("nvfp4", E2M1, "nvfp4", (16, (16, 16)), ("absmax", "mse")),
         Format("nf4", NF4, "nf4", (64, "tensor", "row", *RUN_LENGTHS), ("absmax",)),
     )

@@ -12,6 +12,7 @@ import cuquant as cq
 from bench.cases.quantize import stored_bytes
 from bench.harness import Case, Peer, assert_close, compiled, eager, normal, values_of
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.formats import MX_BLOCK
 
 SHAPE = (8192, 28672)  # of x
 EXPERTS_SHAPE = (32768, 5760)  # gpt-oss's, for 8192 tokens
@@ -19,7 +20,6 @@ RAGGED_SHAPE = (32768, 5460)  # halves of 2730, so that rows start between vecto
 PLAIN = ("gelu", "qgelu", "relu", "srelu", "silu")
 GATED = ("glu", "geglu", "qgeglu", "reglu", "sreglu", "swiglu", "clamped_swiglu")
 CHECKED_ROWS = [0, 1, -2, -1]
-MX_BLOCK = 32
 E4M3_LARGEST = 448.0
 
 

@@ -12,10 +12,10 @@ from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.cli import gpt_oss, selection, text
 from cuquant.cli.devices import Gpu, find_gpu
+from cuquant.formats import MX_BLOCK
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
-BLOCK = 32
 MOST_HOST_VALUES = 2**24  # past this, the host checks evenly spaced rows
 MOST_COPIES = 1024  # of the weights, rotated to keep them out of the L2
 TOLERANCE = 2**-7  # of a product's norm: bfloat16's rounding, with room for the order of the sums
@@ -71,11 +71,11 @@ def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
             weight = weight[0].T if gpt_oss.is_transposed(entry, experts) else weight[0]
         if entry.layout:
             name += " (quantized already, and unpacked first)"
-        if weight.shape[1] % BLOCK == 0:
+        if weight.shape[1] % MX_BLOCK == 0:
             if not np.isfinite(weight).all():
                 raise ValueError(f"{name} holds NaN or infinity")
             return name, weight.copy()
-    raise ValueError(f"{path} has no weight matrix whose rows are a multiple of {BLOCK} long")
+    raise ValueError(f"{path} has no weight matrix whose rows are a multiple of {MX_BLOCK} long")
 
 
 def _run_on_gpu(x: np.ndarray, weight: np.ndarray) -> None:

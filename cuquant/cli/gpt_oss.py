@@ -8,9 +8,9 @@ import numpy as np
 from cuquant.checkpoints import layouts, native
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.stored import Entry, Tensor
+from cuquant.formats import MX_BLOCK
 from cuquant.quantized import QuantizedArray
 
-BLOCK = 32
 MARK = {"cuquant_model": "gpt-oss"}  # metadata, for files that have no config.json beside them
 
 _IN_TRANSFORMERS = re.compile(r".*\bexperts\.(gate_up|down)_proj")  # unpacked: [E, K, N]
@@ -38,7 +38,7 @@ def packed_parts(entry: Entry, tensor: Tensor, experts: set[str]) -> dict[str, n
     """`tensor` under gpt-oss's own names and shapes, or nothing if it has none."""
     if not isinstance(tensor, QuantizedArray) or (tensor.format, tensor.axis) != ("mxfp4", -1):
         return {}
-    if not tensor.shape or tensor.shape[-1] % BLOCK or tensor.groups is not None:
+    if not tensor.shape or tensor.shape[-1] % MX_BLOCK or tensor.groups is not None:
         return {}
     if entry.layout == layouts.GPT_OSS:
         prefix = next(iter(entry.parts)).removesuffix("blocks")
@@ -48,7 +48,7 @@ def packed_parts(entry: Entry, tensor: Tensor, experts: set[str]) -> dict[str, n
         prefix = f"{entry.name}."
     else:
         return {}
-    blocks = tensor.data.reshape(*tensor.scales.shape, BLOCK // 2)
+    blocks = tensor.data.reshape(*tensor.scales.shape, MX_BLOCK // 2)
     return {f"{prefix}blocks": blocks, f"{prefix}scales": tensor.scales}
 
 

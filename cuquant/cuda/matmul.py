@@ -7,10 +7,11 @@ import numpy as np
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, DType, ceil_div, round_up
 from cuquant.cuda import matmul_tilings
 from cuquant.cuda.drivers import VECTOR
-from cuquant.cuda.matmul_tilings import BLOCK, HOPPER, DecodeTiling, Problem, Tiling
+from cuquant.cuda.matmul_tilings import HOPPER, DecodeTiling, Problem, Tiling
 from cuquant.cuda.params import Buffer, Field, Struct, divider, instance, struct
 from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
 from cuquant.cuda.tensor_maps import Boxes, tensor_map
+from cuquant.formats import MX_BLOCK
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
@@ -45,7 +46,7 @@ class Weights(NamedTuple):
     @property
     def has_whole_lines(self) -> bool:
         """Whether rows start on cache lines. If not, a line must stay cached between two reads."""
-        return self.blocks * BLOCK // 2 % _LINE_BYTES == 0
+        return self.blocks * MX_BLOCK // 2 % _LINE_BYTES == 0
 
     @property
     def struct(self) -> Struct:
@@ -53,7 +54,7 @@ class Weights(NamedTuple):
         return struct("Weights", codes=self.codes, scales=self.scales, **sizes)
 
     def problem(self, tokens: int, dtype: DType, transpose: bool) -> Problem:
-        sides = self.rows, self.blocks * BLOCK
+        sides = self.rows, self.blocks * MX_BLOCK
         outputs, depth = reversed(sides) if transpose else sides
         return Problem(tokens, outputs, depth, transpose, self.experts, dtype)
 
@@ -161,7 +162,7 @@ def _operands(plan: Plan, problem: Problem, tiling: Tiling, x: Buffer, weights: 
     if plan.device.architecture == HOPPER:
         sides = tiling.outputs, tiling.depth
         rows, columns = reversed(sides) if problem.transpose else sides
-        row_bytes = weights.blocks * BLOCK // 2
+        row_bytes = weights.blocks * MX_BLOCK // 2
         code_boxes = Boxes(1, weights.experts or 1, weights.rows, row_bytes, rows, columns // 2)
         x_boxes = Boxes(x.dtype.itemsize, 1, *matrix_of(x), tiling.box_tokens, _SLAB_DEPTH)
     return struct(

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from cuquant.arrays import BFLOAT16, DType, ceil_div, next_power_of_two, round_up
 from cuquant.cuda.plan import Device
+from cuquant.formats import MX_BLOCK
 
-BLOCK = 32
 HOPPER = 90
 MOST_UNSORTED_PAIRS = 64  # UnsortedPairs in decode.cu
 
@@ -53,7 +53,7 @@ class Tiling(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return BLOCK * self.blocks
+        return MX_BLOCK * self.blocks
 
     @property
     def box_tokens(self) -> int:
@@ -70,7 +70,9 @@ class Tiling(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         """The size of `Tiling::Shared` at the most, in either orientation."""
-        scales = 2 * self.outputs * self.blocks + 32 * max(self.outputs // BLOCK, self.blocks) + 16
+        scales = (
+            2 * self.outputs * self.blocks + 32 * max(self.outputs // MX_BLOCK, self.blocks) + 16
+        )
         return round_up(self.ring_bytes + self.stages * (scales + 24), 1024)
 
 

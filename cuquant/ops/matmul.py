@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from cuquant import checks
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType, Shape, Spec
 from cuquant.cuda import matmul as gpu
+from cuquant.formats import MX_BLOCK
 from cuquant.interop import call_one
 from cuquant.op import Op, Operand
 from cuquant.quantized import QuantizedArray, is_gpt_oss_blocks
 from cuquant.reference import matmul as host
 
-BLOCK = 32
 # Kernels count rows, and the blocks in a few rows of W, in 32 bits.
 LONGEST_AXIS = 2**31 - 2**20
 
@@ -51,8 +51,8 @@ def weight_parts(
         )
     if weight.format != "mxfp4" or weight.axis != -1 or not weight.shape:
         raise ValueError(f"{function}: {name} must be mxfp4 along its last axis, not {weight!r}")
-    if weight.shape[-1] % BLOCK:
-        raise ValueError(f"{function}: K must be a multiple of {BLOCK}, not {weight.shape[-1]}")
+    if weight.shape[-1] % MX_BLOCK:
+        raise ValueError(f"{function}: K must be a multiple of {MX_BLOCK}, not {weight.shape[-1]}")
     return weight.data, weight.scales
 
 
@@ -64,18 +64,18 @@ def check_length(name: str, length: int) -> None:
 def weight_shape(weight: Spec, scales: Spec, axes: str, name: str = "weight") -> Shape:
     """The shape of the weight's values, which must have one length for each letter of `axes`."""
     stored = weight.shape
-    if is_gpt_oss_blocks(stored, scales.shape) and stored[-1] == BLOCK // 2:
+    if is_gpt_oss_blocks(stored, scales.shape) and stored[-1] == MX_BLOCK // 2:
         stored = (*stored[:-2], stored[-2] * stored[-1])
     if len(stored) != len(axes):
         raise ValueError(f"{name} must be [{', '.join(axes)}/2] bytes, not {list(weight.shape)}")
     *leading, depth = (*stored[:-1], 2 * stored[-1])
-    if depth % BLOCK:
-        raise ValueError(f"K must be a multiple of {BLOCK}, not {depth}")
+    if depth % MX_BLOCK:
+        raise ValueError(f"K must be a multiple of {MX_BLOCK}, not {depth}")
     check_length("N", leading[-1])
     check_length("K", depth)
-    if scales.shape != (*leading, depth // BLOCK):
+    if scales.shape != (*leading, depth // MX_BLOCK):
         raise ValueError(
-            f"{name} {list(weight.shape)} needs scales {[*leading, depth // BLOCK]}, "
+            f"{name} {list(weight.shape)} needs scales {[*leading, depth // MX_BLOCK]}, "
             f"not {list(scales.shape)}"
         )
     return (*leading, depth)

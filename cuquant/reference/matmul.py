@@ -5,21 +5,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cuquant.arrays import FLOAT64
-from cuquant.formats import E2M1, FORMATS
+from cuquant.formats import E2M1, FORMATS, MX_BLOCK
 from cuquant.reference import elements, scales
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
 
-BLOCK = 32
-
 
 def decode_weight(data: np.ndarray, stored: np.ndarray) -> np.ndarray:
     """The exact values, ``[..., N, K]``. float64 holds those that pass float32's range."""
-    codes = elements.unpack(E2M1, data.reshape(*stored.shape, BLOCK // 2), BLOCK)
+    codes = elements.unpack(E2M1, data.reshape(*stored.shape, MX_BLOCK // 2), MX_BLOCK)
     values = elements.decode(E2M1, codes).astype(FLOAT64)
     values *= scales.decode(FORMATS["mxfp4"], stored)[..., None]
-    return values.reshape(*stored.shape[:-1], stored.shape[-1] * BLOCK)
+    return values.reshape(*stored.shape[:-1], stored.shape[-1] * MX_BLOCK)
 
 
 def product(

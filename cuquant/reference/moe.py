@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cuquant.arrays import FLOAT32, FLOAT64, DType
+from cuquant.formats import MX_BLOCK
 from cuquant.reference import activations
 from cuquant.reference.elements import round_once
-from cuquant.reference.matmul import BLOCK, product
+from cuquant.reference.matmul import product
 
 if TYPE_CHECKING:
     from cuquant.ops.matmul import Product
@@ -24,7 +25,7 @@ def _grouped_product(
     dtype: DType,
 ) -> np.ndarray:
     rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
-    outputs = stored.shape[2] * BLOCK if transpose else stored.shape[1]
+    outputs = stored.shape[2] * MX_BLOCK if transpose else stored.shape[1]
     y = np.zeros((*indices.shape, outputs), dtype)
     for expert in np.intersect1d(indices, np.arange(len(stored))):
         chosen = indices == expert
