@@ -27,8 +27,9 @@ def chain(x):
     return cq.fake_quantize(x[:, ::2], "nvfp4", groups=[100, 0, 450])
 
 
-def test_a_graph_owns_its_scratch_memory(gpu):
-    x, changed = gpu.put(varied(SHAPE)), varied(SHAPE, seed=1)
+@pytest.mark.parametrize("shape", [SHAPE, (600, 64)], ids=["allocated", "behind the result"])
+def test_a_graph_owns_its_scratch_memory(gpu, shape):
+    x, changed = gpu.put(varied(shape)), varied(shape, seed=1)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy.cuda.Device().synchronize()
         chain(x)

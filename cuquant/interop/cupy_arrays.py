@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import VECTOR_BYTES, Array, Spec
+from cuquant.arrays import VECTOR_BYTES, Array, Spec, round_up
+from cuquant.cuda.plan import SCRATCH_ALIGNMENT
 from cuquant.cuda.program import Gpu, Program
 from cuquant.cuda.runtime import cupy, open_gpu
 from cuquant.interop.dlpack import from_dlpack
 from cuquant.interop.gpu_kind import GpuKind
+
+MOST_CARRIED_BYTES = 2**16
 
 _current_stream = cupy.cuda.get_current_stream
 
@@ -32,6 +35,27 @@ class CupyKind(GpuKind):
     def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
         array = cupy.ndarray(*spec)
         return array, array.data.ptr
+
+    def run(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
+        if 0 < program.scratch_bytes <= MOST_CARRIED_BYTES and _current_stream().is_capturing():
+            first, *others = program.allocations or [None]
+            if first is not None:
+                return self._run_carrying_scratch(program, addresses, first, others)
+        return super().run(program, addresses, like)
+
+    def _run_carrying_scratch(
+        self, program: Program, addresses: list[Any], first: Spec, others: list[Spec | None]
+    ) -> list[Array]:
+        """A graph's own allocations keep its kernels from overlapping, which short calls feel.
+
+        A result has to outlive the graph anyway, so the scratch goes behind the first.
+        """
+        offset = round_up(first.nbytes, SCRATCH_ALIGNMENT)
+        memory = cupy.cuda.alloc(offset + program.scratch_bytes)
+        results = [cupy.ndarray(*first, memory), *(spec and cupy.ndarray(*spec) for spec in others)]
+        addresses += [0 if result is None else result.data.ptr for result in results]
+        program.run(addresses, memory.ptr + offset, _current_stream().ptr)
+        return results
 
     def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
         stream = _current_stream()

@@ -53,6 +53,12 @@ class GpuKind(Kind):
     def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
         """Run `program` on this kind's current stream, with scratch that is safe there."""
 
+    def run(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
+        """Allocate and launch."""
+        results = self.allocate(program, addresses, like)
+        self.launch(program, addresses, like)
+        return results
+
     def call(
         self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
     ) -> Sequence[Array]:
@@ -79,8 +85,7 @@ class GpuKind(Kind):
 
         previous = program.gpu.enter()
         try:
-            results = self.allocate(program, addresses, operands[0])
-            self.launch(program, addresses, operands[0])
+            results = self.run(program, addresses, operands[0])
         finally:
             if previous is not None:
                 program.gpu.leave(previous)
