@@ -79,12 +79,15 @@ struct Quantizer {
     Floats values;
     if constexpr (Scaler::kDivides && kIsGiven<Scaler>) {
       values = divide_by_given<Element::kHasNan>(piece.values, scale);
+      if constexpr (kSame<Element, NF4>) {
+        values = values.map([](float v) { return fminf(fmaxf(v, -1.0f), 1.0f); });
+      }
     } else if constexpr (Scaler::kDivides) {
       values = divide_by_computed(piece.values.floats(), scale);
     } else {
       values = piece.values.floats().map([&](float v) { return exact_mul(v, scale.multiplier); });
     }
-    return {rounding.template apply<Element>(state.rounding, values, piece.at), scale};
+    return {values, scale};
   }
 };
 
@@ -102,7 +105,8 @@ struct Encode {
   template <class T>
   DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
     const auto [values, scale] = quantizer.scaled(state, piece, held);
-    const auto codes = quantizer.element.encode(values);
+    const auto codes =
+        quantizer.rounding.encode(state.rounding, quantizer.element, values, piece.at);
     output.store(scale.is_nan ? typename Output::Codes{} : codes, piece.at);
   }
 };
@@ -120,7 +124,8 @@ struct RoundTrip {
 
   DEVICE Vector<T> decoded(State& state, const Piece<T>& piece, Peak held) const {
     const auto scaled = quantizer.scaled(state, piece, held);
-    const Floats elements = nearest(quantizer.element, scaled.values);
+    const Floats elements =
+        quantizer.rounding.round(state.rounding, quantizer.element, scaled.values, piece.at);
     return Vector<T>::rounded(
         elements.map([&](float element) { return exact_mul(element, scaled.scale.value); }));
   }

@@ -6,6 +6,7 @@ import pytest
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT32
 from cuquant.formats import FORMATS
+from cuquant.reference.elements import NF4_MIDPOINTS, NF4_VALUES
 from tests.helpers import assert_same_bits, assert_same_parts, case_id, host, normal
 from tests.quantizers import QUANTIZERS, quantizer
 
@@ -23,6 +24,31 @@ def test_ties_go_to_even(backend):
     assert values_of(q).tolist() == [6, 0, 1, 1, 2, 2, 4, 4]
     q = quantize(backend, [127, 0.5, 1.5, 2.5, -2.5], "int8")
     assert host(q.data).tolist() == [127, 0, 2, 2, -2]
+
+
+def around(values):
+    """Each value between the two floats below it and the two above."""
+    bits = np.asarray(values, FLOAT32).view(np.int32)
+    return np.sort((bits[:, None] + np.arange(-2, 3, dtype=np.int32)).view(FLOAT32))
+
+
+def test_e2m1_codes_change_at_the_midpoints(backend):
+    x = np.zeros((7, 32), FLOAT32)
+    x[:, :5], x[:, 5] = (
+        around([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]),
+        np.nextafter(np.float32(8), 0),
+    )
+    elements = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    want = [[elements[code + up] for up in (0, 0, code % 2, 1, 1)] + [6] for code in range(7)]
+    assert values_of(quantize(backend, x, "mxfp4", scale_rule="floor"))[:, :6].tolist() == want
+
+
+def test_nf4_codes_change_at_the_midpoints(backend):
+    want = [[NF4_VALUES[code + up] for up in (0, 0, 0, 1, 1)] for code in range(15)]
+    q = quantize(backend, around(NF4_MIDPOINTS), "nf4", block="tensor", scale=1)
+    assert values_of(q).tolist() == want
+    q = quantize(backend, [1.01, 3, np.inf, -1.01, -3, -np.inf], "nf4", block="tensor", scale=1)
+    assert values_of(q).tolist() == [1] * 3 + [-1] * 3
 
 
 def test_the_even_element_is_the_low_nibble(backend):

@@ -7,7 +7,7 @@ from gfloat import formats
 
 import cuquant as cq
 from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64
-from cuquant.reference.elements import NF4_VALUES
+from cuquant.reference.elements import NF4_VALUES, philox
 from tests.helpers import HALF_DTYPES, assert_same_bits, every_value, varied
 
 E2M1, E4M3, E5M2 = (
@@ -95,3 +95,8 @@ def test_stochastic_rounding_picks_a_neighbour_without_bias(name, info):
     assert ((y == low) | (y == high)).all()
     error = np.abs(y.mean(axis=1, keepdims=True, dtype=FLOAT64) - values)
     assert (error <= 4.5 * (high - low) / 2 / np.sqrt(y.shape[1])).all()
+
+
+def test_the_generator_gives_random123_s_known_answer():
+    want = [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]
+    assert philox(np.zeros((1, 4), np.uint32)).tolist() == [want]

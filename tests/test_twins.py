@@ -13,7 +13,7 @@ from tests import simulator
 from tests.backends import Simulator
 from tests.helpers import host
 
-FLOAT_ROWS, ROWS, THREADS = 11, 21, 256
+FLOAT_ROWS, ROWS, THREADS = 13, 23, 256
 KERNEL = Kernel(("twins.cu",), "apply_helpers", (f"-I{Path(__file__).parent / 'kernels'}",))
 
 

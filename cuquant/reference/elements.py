@@ -62,33 +62,34 @@ def nearest(element: Element, values: np.ndarray) -> np.ndarray:
 
 
 def disturb(element: Element, values: np.ndarray, seed: np.ndarray) -> np.ndarray:
-    """Add noise, after which the nearest element is one of the two around each value."""
-    magnitudes, noise = np.abs(values), _noise(seed, values.size).reshape(values.shape)
-    if element is INTEGER:
-        below = np.floor(magnitudes)
-        return np.copysign(below + (magnitudes - below + noise > 0.5), values)
-    info = ml_dtypes.finfo(element.dtype)
-    magnitudes = np.minimum(magnitudes, element.largest)
-    binades = (magnitudes.view(UINT32) & np.uint32(0x7F800000)).view(FLOAT32)
-    steps = np.maximum(binades, 2.0**info.minexp) * 2.0**-info.nmant
-    return np.copysign(np.maximum(magnitudes + noise * steps, binades), values)
+    """One of the two elements around each value: the farther from 0 if noise carries it there."""
+    magnitudes, steps = np.abs(values), np.float32(1)
+    if element is not INTEGER:
+        info = ml_dtypes.finfo(element.dtype)
+        magnitudes = np.minimum(magnitudes, element.largest)
+        binades = (magnitudes.view(UINT32) & np.uint32(0x7F800000)).view(FLOAT32)
+        steps = np.maximum(binades, 2.0**info.minexp) * 2.0**-info.nmant
+    fractions, below = np.modf(magnitudes / steps)
+    goes_up = fractions >= 1 - _noise(seed, values.size).reshape(values.shape)
+    return np.copysign((below + goes_up) * steps, values)
 
 
 def _noise(seed: np.ndarray, count: int) -> np.ndarray:
-    """Odd multiples of 2^-16 between -1/2 and 1/2, four from each output of SplitMix64.
-
-    Its state is a counter, which starts from the hashed seed.
-    """
-    key = _mix(seed.reshape(1).astype(UINT64))
-    counters = np.arange(ceil_div(count, 4), dtype=UINT64) + 1
-    draws = _mix(key + counters * np.uint64(0x9E3779B97F4A7C15)).view(np.uint16)[:count]
-    return (draws | 1).astype(FLOAT32) * 2.0**-16 - 0.5
+    """Odd multiples of 2^-16 between 0 and 1, eight from each output of the generator."""
+    counters = np.empty((ceil_div(count, 8), 2), UINT64)
+    counters[:, 0], counters[:, 1] = np.arange(len(counters)), seed.astype(UINT64)
+    draws = philox(counters.view(UINT32)).view(np.uint16).ravel()[:count]
+    return (draws | 1).astype(FLOAT32) * 2.0**-16
 
 
-def _mix(bits: np.ndarray) -> np.ndarray:
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
-    return bits ^ bits >> 31
+def philox(counters: np.ndarray) -> np.ndarray:
+    """Philox4x32-7 (Salmon et al., 2011) of each row of four words, under key 0."""
+    a, b, c, d = counters.T.astype(UINT64)
+    for turn in range(7):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b = (second >> 32 ^ b ^ turn * 0x9E3779B9) % 2**32, second % 2**32
+        c, d = (first >> 32 ^ d ^ turn * 0xBB67AE85) % 2**32, first % 2**32
+    return np.stack([a, b, c, d], axis=-1).astype(UINT32)
 
 
 def pack(element: Element, codes: np.ndarray) -> np.ndarray:

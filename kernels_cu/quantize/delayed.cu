@@ -34,5 +34,5 @@ __global__ void update_delayed(float* multiplier, u32* history, i64 length, floa
 
 __global__ void delayed_scale(const float* multiplier, float* scale) {
   await_inputs();
-  if (threadIdx.x == 0) *scale = exact_div(1.0f, *multiplier);
+  if (threadIdx.x == 0) *scale = exact_reciprocal(*multiplier);
 }

@@ -36,7 +36,7 @@ DEVICE Floats divide_by_computed(Floats values, Scale scale) {
     const float shift = scale.value < 1.0f ? 0x1p80f : 0x1p-80f;
     values = values.map([&](float value) { return exact_mul(value, shift); });
     scale.value = exact_mul(scale.value, shift);
-    scale.multiplier = exact_div(1.0f, scale.value);
+    scale.multiplier = exact_reciprocal(scale.value);
   }
   return divide_moderate(values, scale.value, scale.multiplier);
 }

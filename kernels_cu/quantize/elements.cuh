@@ -45,6 +45,13 @@ struct Minifloat {
   static constexpr int kBias = (1 << (kExponent - 1)) - 1;
   static constexpr int kMinExponent = 1 - kBias;
   static constexpr float kLargest = kLargestValue;
+  // Times a binade, a float whose last place is the element's spacing there. Adding it rounds.
+  static constexpr float kAnchor = 1 << (kFloatMantissaBits - kMantissa);
+
+  // The power of two that sets the spacing of the elements around a magnitude.
+  DEVICE static float binade(float magnitude) {
+    return float_of(max(bits_of(magnitude) & kInfinityBits, bits_of(power_of_two(kMinExponent))));
+  }
 };
 
 constexpr u32 kFp8Nan = 0x7F;
@@ -127,23 +134,36 @@ struct E2M1 : Minifloat<2, 1, 6> {
   static constexpr int kMaxExponent = 2;
   static constexpr bool kHasNan = false;
 
-  // Codes step by 1/2 up to 2, by 1 up to 4 and by 2 up to 6. Each stretch is measured exactly, and
-  // only one is ever partly covered, so the sum rounds once. All of it runs on the FMA units.
-  DEVICE static float biased_code(float value) {
-    float code = kIntegerInLowBits;
-    code = fmaf(saturated_abs_fma(value, 0.5f, 0.0f), 4.0f, code);
-    code = fmaf(saturated_abs_fma(value, 0.5f, -1.0f), 2.0f, code);
-    return code + saturated_abs_fma(value, 0.5f, -2.0f);
+  // Codes step by 1/2 up to 2, by 1 up to 4 and by 2 up to 6, so a code is the least of three
+  // lines, each rounded once. The last passes 6.5 just after 5, and stops at 7.4.
+  DEVICE static u32 biased_code(float value) {
+    constexpr float kLastRise = 2.39999986f;  // the float below 2.4
+    const float low = fmaf(fabsf(value), 2.0f, kIntegerInLowBits);
+    const float middle = fabsf(value) + (kIntegerInLowBits + 2);
+    const float eighths = saturated_abs_fma(value, 0.125f, -0.0f);
+    const float high = fmaf(eighths, kLastRise, kIntegerInLowBits + 5);
+    return min(min(bits_of(low), bits_of(middle)), bits_of(high));
   }
 
-  DEVICE static Words<1> encode(const Floats& values) {
+  // The sign bits of eight codes.
+  DEVICE static u32 signs(const Floats& values) {
     u32 top_nibbles = 0;
 #pragma unroll
     for (int i = kVector - 1; i >= 0; --i) {
       top_nibbles = __funnelshift_l(bits_of(values[i]), top_nibbles, 4);
     }
-    const u32 magnitudes = pack_nibbles(values.map([](float v) { return biased_code(v); }));
-    return {magnitudes | (top_nibbles & 0x88888888)};
+    return top_nibbles & 0x88888888;
+  }
+
+  DEVICE static Words<1> encode(const Floats& values) {
+    const Floats codes = values.map([](float value) { return float_of(biased_code(value)); });
+    return {pack_nibbles(codes) | signs(values)};
+  }
+
+  // Without going through a code.
+  DEVICE static float nearest_magnitude(float value) {
+    const float magnitude = fminf(fabsf(value), kLargest);
+    return fmaf(binade(magnitude), -kAnchor, fmaf(binade(magnitude), kAnchor, magnitude));
   }
 
   // A code's bits, laid over a float's lowest exponents, are its value times 2^-126.
@@ -175,12 +195,12 @@ struct NF4 {
   }
 
   // A cubic through the table finds a midpoint next to the value, and one comparison ends it.
+  // Values lie within -1.001..1.001.
   DEVICE static Words<1> encode(const Floats& values) {
     const float lane_midpoint = (lane_value(0) + lane_value(1)) * 0.5f;
-    return {pack_nibbles(values.map([&](float value) {
-      const float v = fminf(fmaxf(value, -1.0f), 1.0f);
-      const float place = fmaf(fmaf(fmaf(-4.25f, v, 0.57f), v, 11.35f), v, 6.63f);
-      const float below = place + kIntegerInLowBits;
+    return {pack_nibbles(values.map([&](float v) {
+      const float slope = fmaf(fmaf(-4.7509f, v, -0.4388f), v, 11.7275f);
+      const float below = fmaf(slope, v, kIntegerInLowBits + 7);
       const float midpoint = __shfl_sync(kAllLanes, lane_midpoint, bits_of(below));
       return below + (v > midpoint ? 1.0f : 0.0f);
     }))};

@@ -1,4 +1,7 @@
-// Rounding modes, as a step before an element's own rounding to nearest.
+// Rounding modes. Each has
+//   State begin()                            once a thread
+//   Codes encode(state, element, values, at)
+//   Floats round(state, element, values, at) what those codes stand for
 #pragma once
 
 #include <quantize/elements.cuh>
@@ -9,72 +12,108 @@ struct Nearest {
   DEVICE State begin() const { return {}; }
 
   template <class Element>
-  DEVICE Floats apply(State, const Floats& values, Fragment) const {
-    return values;
-  }
-};
-
-// Adds noise of up to half a step either way, so that rounding to nearest then picks one of the two
-// elements around a value, the nearer one more often. Value i draws the 16 bits of quarter i % 4 of
-// output i / 4 of SplitMix64, which starts from the hashed seed.
-template <class Seed>
-struct Stochastic {
-  using State = u64;
-  static constexpr u64 kIncrement = 0x9E3779B97F4A7C15;
-  static constexpr int kDrawBits = 16;
-  static constexpr int kDraws = 64 / kDrawBits;  // in one output
-
-  Scalar<Seed> seed;
-
-  DEVICE static u64 mix(u64 bits) {
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-    return bits ^ bits >> 31;
-  }
-
-  DEVICE State begin() const { return mix(seed.get()); }
-
-  // The draws of four values of a fragment, from its value `first` on.
-  DEVICE static u64 draws(State key, Fragment at, int first) {
-    const u64 counter = key + (u64(at.index) / kDraws + first / kDraws + 1) * kIncrement;
-    const int skipped = at.aligned ? 0 : u64(at.index) % kDraws * kDrawBits;
-    if (skipped == 0) return mix(counter);
-    return mix(counter) >> skipped | mix(counter + kIncrement) << (64 - skipped);
-  }
-
-  // Strictly within half of `step`, so that an element stays itself: draws are made odd.
-  DEVICE static float noise(u64 draws, int which, float step) {
-    constexpr float kBase = 0x1p23f;
-    constexpr float kMiddle = kBase + (1 << (kDrawBits - 1));
-    const u32 pair = u32(draws >> which / 2 * 32) | 0x00010001;
-    const float based = float_of(__byte_perm(pair, bits_of(kBase), which % 2 ? 0x7632 : 0x7610));
-    const float unit = step / (1 << kDrawBits);
-    return fmaf(based, unit, -kMiddle * unit);
+  DEVICE static auto encode(State, const Element& element, const Floats& values, Fragment) {
+    return element.encode(values);
   }
 
   template <class Element>
-  DEVICE Floats apply(State key, const Floats& values, Fragment at) const {
-    const u64 outputs[] = {draws(key, at, 0), draws(key, at, kDraws)};
-    Floats result;
+  DEVICE static Floats round(State, const Element& element, const Floats& values, Fragment) {
+    return nearest(element, values);
+  }
+};
+
+// Adds noise of less than a step to each magnitude, exactly, and rounds down. Value i draws
+// halfword i % 8 of Philox4x32-7 under key 0, at the counter whose halves are i / 8 and the seed.
+template <class Seed>
+struct Stochastic {
+  using State = u64;
+  static constexpr int kDrawBits = 16;
+  static constexpr float kNoiseBase = 1 << (kFloatMantissaBits - kDrawBits);
+
+  Scalar<Seed> seed;
+
+  DEVICE State begin() const { return seed.get(); }
+
+  DEVICE static Words<4> philox(u64 low, u64 high) {
+    constexpr u32 kRounds = 7;
+    constexpr u32 kMultipliers[] = {0xD2511F53, 0xCD9E8D57};
+    constexpr u32 kKeySteps[] = {0x9E3779B9, 0xBB67AE85};
+    Words<4> bits{u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+#pragma unroll
+    for (u32 round = 0; round < kRounds; ++round) {
+      const u32 first = bits.word[0], second = bits.word[2];
+      bits = {__umulhi(second, kMultipliers[1]) ^ bits.word[1] ^ round * kKeySteps[0],
+              second * kMultipliers[1],
+              __umulhi(first, kMultipliers[0]) ^ bits.word[3] ^ round * kKeySteps[1],
+              first * kMultipliers[0]};
+    }
+    return bits;
+  }
+
+  // For each value, kNoiseBase plus a fraction. Draws are made odd, which centres them on 1/2.
+  DEVICE static Floats noise(State key, Fragment at) {
+    const u64 counter = u64(at.index) / kVector;
+    Words<4> draws = philox(counter, key);
+    if (!at.aligned) {
+      draws = straddling(draws, philox(counter + 1, key), u64(at.index) % kVector * sizeof(u16));
+    }
+    Floats based;
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      result[i] = disturbed<Element>(values[i], outputs[i / kDraws], i % kDraws);
+      const u32 pair = draws.word[i / 2] | 0x00010001;
+      based[i] = float_of(__byte_perm(pair, bits_of(kNoiseBase), i % 2 ? 0x7632 : 0x7610));
+    }
+    return based;
+  }
+
+  template <class Element>
+  DEVICE static float chosen_magnitude(float value, float noise) {
+    if constexpr (kSame<Element, Int8>) {  // of any range, where a sum would lose the noise
+      const float below = floorf(fabsf(value));
+      return below + (fabsf(value) - below >= kNoiseBase + 1 - noise ? 1.0f : 0.0f);
+    } else {
+      constexpr float kAnchorSteps = 1 << kFloatMantissaBits;
+      const float magnitude = exact_min(fabsf(value), Element::kLargest);
+      const float step = Element::binade(magnitude) * power_of_two(-Element::kMantissaBits);
+      const float anchored =
+          truncated_fma(step, kAnchorSteps, truncated_fma(step, noise, magnitude));
+      return fmaf(step, -(kAnchorSteps + kNoiseBase), anchored);
+    }
+  }
+
+  template <class Element>
+  DEVICE static Floats chosen(State key, const Floats& values, Fragment at) {
+    Floats result = noise(key, at);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      result[i] = copysignf(chosen_magnitude<Element>(values[i], result[i]), values[i]);
     }
     return result;
   }
 
   template <class Element>
-  DEVICE static float disturbed(float value, u64 draws, int which) {
-    if constexpr (kSame<Element, Int8>) {  // of any range, where a sum would lose the noise
-      const float below = floorf(fabsf(value));
-      const bool up = fabsf(value) - below + noise(draws, which, 1.0f) > 0.5f;
-      return copysignf(below + (up ? 1.0f : 0.0f), value);
-    } else {
-      const float magnitude = exact_min(fabsf(value), Element::kLargest);
-      const float binade = float_of(bits_of(magnitude) & kInfinityBits);
-      const float moved = fmaf(noise(draws, which, power_of_two(-Element::kMantissaBits)),
-                               fmaxf(binade, power_of_two(Element::kMinExponent)), magnitude);
-      return copysignf(exact_max(moved, binade), value);  // steps are finer below the binade
-    }
+  DEVICE static Floats round(State key, const Element& element, const Floats& values, Fragment at) {
+    return nearest(element, chosen<Element>(key, values, at));
+  }
+
+  template <class Element>
+  DEVICE static auto encode(State key, const Element& element, const Floats& values, Fragment at) {
+    return element.encode(chosen<Element>(key, values, at));
+  }
+
+  // The same for half the work: the noise is added to the codes, which step by 1/2 up to 2, by 1 up
+  // to 4 and by 2 up to 6. Only one stretch is ever partly covered, and a code ends up in byte 2.
+  DEVICE static Words<1> encode(State key, E2M1, const Floats& values, Fragment at) {
+    const Floats noises = noise(key, at);
+    const auto code = [&](int i) {
+      const auto covered = [&](float start) {
+        return saturated_abs_fma(values[i], 0.5f, -start / 2);
+      };
+      const float low = truncated_fma(covered(0), 4.0f, noises[i]);
+      return bits_of(truncated_fma(covered(4), 1.0f, truncated_fma(covered(2), 2.0f, low)));
+    };
+    const auto two = [&](int i) { return __byte_perm(code(i), code(i + 2), 0x62); };
+    const auto four = [&](int i) { return __byte_perm(two(i), two(i + 4), kLowHalves); };
+    return {(four(0) + 16 * four(1)) | E2M1::signs(values)};
   }
 };

@@ -20,6 +20,10 @@ DEVICE float capped_quotient(float dividend, float divisor) {
   return exact_min(exact_div(dividend, divisor), kFloatMax);
 }
 
+DEVICE float capped_reciprocal(float value) {
+  return exact_min(exact_reciprocal(value), kFloatMax);
+}
+
 // How stored scales decode.
 struct Float32Scale {
   using Stored = u32;
@@ -49,7 +53,7 @@ struct Int8Rule : Float32Scale {
   DEVICE Scale scale(u32 peak) const {
     const float quotient = exact_div(float_of(peak), highest);
     const float value = bits_of(quotient) == 0 ? 1.0f : quotient;
-    return float_scale(exact_div(1.0f, value), value, peak);
+    return float_scale(exact_reciprocal(value), value, peak);
   }
 };
 
@@ -65,7 +69,7 @@ struct ReciprocalRule : Float32Scale {
     const u32 floored = max(peak, bits_of(least_peak));
     const float quotient = floored == 0 ? 1.0f : capped_quotient(largest, float_of(floored));
     const float multiplier = float_of(bits_of(quotient) & kept_bits);
-    return float_scale(multiplier, exact_div(1.0f, multiplier), peak);
+    return float_scale(multiplier, exact_reciprocal(multiplier), peak);
   }
 };
 
@@ -73,7 +77,7 @@ struct Nf4Rule : Float32Scale {
   static constexpr bool kDivides = false;
 
   DEVICE Scale scale(u32 peak) const {
-    return float_scale(capped_quotient(1.0f, float_of(peak)), float_of(peak), peak);
+    return float_scale(capped_reciprocal(float_of(peak)), float_of(peak), peak);
   }
 };
 

@@ -110,7 +110,7 @@ struct Given {
 
   DEVICE State begin() const {
     const float value = to_float(given.get());
-    return {exact_div(1.0f, value), value, bits_of(value), value != value};
+    return {exact_reciprocal(value), value, bits_of(value), value != value};
   }
 
   template <class Value>
@@ -155,13 +155,13 @@ struct Delayed {
       peak = Vector<float>::rounded(kept).peak();
     }
     state.peak = max(state.peak, peak);
-    return {state.multiplier, exact_div(1.0f, state.multiplier), 0, false};
+    return {state.multiplier, exact_reciprocal(state.multiplier), 0, false};
   }
 
   DEVICE void end(State state) const {
     const u32 peak = team_max(state.peak);
     if (threadIdx.x == 0) atomicMax(history, peak);
-    store_every_slot(scales, 1, [&](i64) { return bits_of(exact_div(1.0f, state.multiplier)); });
+    store_every_slot(scales, 1, [&](i64) { return bits_of(exact_reciprocal(state.multiplier)); });
   }
 };
 
@@ -199,23 +199,24 @@ struct TwoLevel {
 
   DEVICE static Scale of_code(u32 code, Scale tensor) {
     const float value = exact_mul(E4M3Scale::decode(code), tensor.value);
-    return {capped_quotient(1.0f, value), value, code, code == kFp8Nan};
+    return {capped_reciprocal(value), value, code, code == kFp8Nan};
   }
 
   // Errors are multiplied by the tensor's multiplier, so that their squares stay within float32.
   // Each lane sums its half of the block in order, and the halves are then added.
   DEVICE static u32 least_error(const Floats& values, int usual, Scale tensor) {
+    const Floats magnitudes =
+        values.map([](float v) { return float_of(bits_of(v) & kMagnitudeBits); });
     u32 best = max(usual, 1);
     u32 least = kInfinityBits;
 #pragma unroll 1
     for (int offset = -kSearchBelow; offset <= kSearchAbove; ++offset) {
       const Scale trial = of_code(min(max(usual + offset, 1), kLargestCode), tensor);
-      const Floats elements =
-          nearest(E2M1{}, values.map([&](float v) { return exact_mul(v, trial.multiplier); }));
       float sum = 0.0f;
 #pragma unroll
       for (int i = 0; i < kVector; ++i) {
-        const float error = exact_sub(values[i], exact_mul(elements[i], trial.value));
+        const float element = E2M1::nearest_magnitude(exact_mul(magnitudes[i], trial.multiplier));
+        const float error = exact_sub(magnitudes[i], exact_mul(element, trial.value));
         const float relative = exact_mul(error, tensor.multiplier);
         sum = exact_add(sum, exact_mul(relative, relative));
       }

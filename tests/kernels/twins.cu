@@ -20,6 +20,8 @@ __global__ void apply_helpers(const u32* operands, u32* results, i64 columns) {
       bits_of(exact_sub(x, y)),
       bits_of(exact_div(x, y)),
       bits_of(exact_fma(x, y, z)),
+      bits_of(truncated_fma(x, y, z)),
+      bits_of(exact_reciprocal(x)),
       bits_of(exact_min(x, y)),
       bits_of(exact_max(x, y)),
       bits_of(saturated_abs_fma(x, y, z)),

@@ -45,6 +45,10 @@ T max(T a, T b) {
   return a > b ? a : b;
 }
 
+inline unsigned __umulhi(unsigned a, unsigned b) {
+  return (unsigned long long)a * b >> 32;
+}
+
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return (unsigned __int128)a * b >> 64;
 }

@@ -28,6 +28,14 @@ float exact_fma(volatile float a, volatile float b, volatile float c) {
   return keeping_subnormals<float>([&] { return std::fma(float(a), float(b), float(c)); });
 }
 
+float truncated_fma(float a, float b, float c) {
+  const unsigned rounding = _MM_GET_ROUNDING_MODE();
+  _MM_SET_ROUNDING_MODE(_MM_ROUND_TOWARD_ZERO);
+  volatile float result = exact_fma(a, b, c);
+  _MM_SET_ROUNDING_MODE(rounding);
+  return result;
+}
+
 float exact_div(volatile float a, volatile float b) {
   return keeping_subnormals<float>([&] { return a / b; });
 }

@@ -53,6 +53,7 @@ Lanes<T> exchange(const T& mine) {
 
 // Kernels run with subnormals flushed, as CuPy compiles them. These keep them.
 float exact_fma(float a, float b, float c);
+float truncated_fma(float a, float b, float c);
 float exact_div(float a, float b);
 float exact_min(float a, float b);
 float exact_max(float a, float b);

@@ -28,9 +28,22 @@ DEVICE float exact_div(float a, float b) {
   return result;
 }
 
+DEVICE float exact_reciprocal(float value) {
+  float result;
+  asm("rcp.rn.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 DEVICE float exact_fma(float a, float b, float c) {
   float result;
   asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+  return result;
+}
+
+// Rounded toward zero.
+DEVICE float truncated_fma(float a, float b, float c) {
+  float result;
+  asm("fma.rz.f32 %0, %1, %2, %3;" : "=f"(result) : "f"(a), "f"(b), "f"(c));
   return result;
 }
 
