@@ -1,4 +1,4 @@
-"""Offsets past 32 bits, and more rows than a grid's second dimension holds."""
+"""Offsets near and past 32 bits, and more rows than a grid's second dimension holds."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ QUANTIZERS = [
 ]
 
 
-@pytest.mark.parametrize("shape", [(131073, 32768), (65537, 32)], ids=str)
+@pytest.mark.parametrize("shape", [(131073, 32768), (131000, 32768), (65537, 32)], ids=str)
 def test_the_last_row_is_as_when_run_alone(gpu, shape):
     import cupy
 

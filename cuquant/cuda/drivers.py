@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from cuquant.arrays import DType, Shape, Spec, ceil_div, next_power_of_two, round_up
+from cuquant.arrays import INT64, UINT32, DType, Shape, Spec, ceil_div, next_power_of_two, round_up
 from cuquant.cuda import slots
 from cuquant.cuda.params import Buffer, Derived, Struct, TemplateArgument, divider, instance, struct
 from cuquant.cuda.plan import WARP, Device, Kernel, Plan, matrix_of
@@ -18,6 +18,7 @@ PATCH_BYTES = 256  # across a transposed patch
 STREAM_THREADS = 256
 STREAM_WORDS = 16  # that a thread has in flight
 STREAM_UNROLL = 4  # at most
+NARROW_INDICES = 2**32  # values, below which 32 bits do and save a tenth of the instructions
 TEAM_THREADS = 256  # preferred, so that several blocks overlap on a multiprocessor
 MAX_THREADS = 512  # more would leave a thread 64 registers, and it would spill
 MAX_CLUSTER = 8  # blocks that a larger team is spread over
@@ -96,7 +97,9 @@ def stream(
     shape = struct(
         "StreamShape", rows=rows, width=width, per_row=divider(per_row), backwards=backwards
     )
-    kernel = source.kernel("stream", sink, flat, aligned, STREAM_THREADS, unroll)
+    spanned = (blocks * STREAM_THREADS * unroll + per_row) * VECTOR
+    index = UINT32 if spanned < NARROW_INDICES else INT64
+    kernel = source.kernel("stream", sink, flat, aligned, STREAM_THREADS, unroll, index)
     plan.launch(kernel, blocks, STREAM_THREADS, source.struct, sink, shape)
 
 

@@ -28,6 +28,11 @@ DEVICE Words<kWords> straddling(Words<kWords> low, Words<kWords> high, int offse
   }
 }
 
+// A bit for each of the first `count` items. One instruction turns a mask into predicates.
+DEVICE u32 first_items(int count) {
+  return (1u << count) - 1;
+}
+
 template <int kWords, class Item>
 DEVICE bool is_whole_chunk(const Item* address, int count, bool aligned) {
   if (aligned) return count > 0;
@@ -35,18 +40,19 @@ DEVICE bool is_whole_chunk(const Item* address, int count, bool aligned) {
          u64(address) % alignof(Words<kWords>) == 0;
 }
 
-// The first `count` items, then zeros. L1 joins the loads of single items well enough.
+// The first `count` items, then zeros. Items that must be joined into words are loaded without a
+// branch, in which a thread would wait for them before it started the loads that follow.
 template <int kWords, class Item>
 DEVICE Words<kWords> load_items(const Item* address, int count, bool aligned) {
   constexpr int kPerWord = sizeof(u32) / sizeof(Item);
   Words<kWords> loaded{};
-  if (is_whole_chunk<kWords>(address, count, aligned)) {
+  if ((aligned || kPerWord == 1) && is_whole_chunk<kWords>(address, count, aligned)) {
     loaded = *reinterpret_cast<const Words<kWords>*>(address);
   } else if (!aligned) {
 #pragma unroll
     for (int i = 0; i < kWords * kPerWord; ++i) {
       const int shift = i % kPerWord * 8 * sizeof(Item);
-      if (i < count) loaded.word[i / kPerWord] |= u32(address[i]) << shift;
+      loaded.word[i / kPerWord] |= (first_items(count) >> i & 1 ? u32(address[i]) : 0) << shift;
     }
   }
   return loaded;
@@ -59,7 +65,7 @@ DEVICE void store_each(Item* address, Words<kWords> words, int first, int end) {
 #pragma unroll
   for (int i = 0; i < kWords * kPerWord; ++i) {
     const Item item = words.word[i / kPerWord] >> (i % kPerWord * 8 * sizeof(Item));
-    if (i >= first && i < end) address[i] = item;
+    if ((first_items(end) & ~first_items(first)) >> i & 1) address[i] = item;
   }
 }
 

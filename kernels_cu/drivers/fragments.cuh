@@ -7,9 +7,9 @@
 #include <sources.cuh>
 
 // The fragment at a column that is a multiple of 8. It is empty if it lies outside the matrix.
-template <bool kAligned>
-DEVICE Fragment fragment_at(i64 row, i64 column, i64 width, bool row_exists) {
+template <bool kAligned, class Index>
+DEVICE Fragment fragment_at(Index row, Index column, Index width, bool row_exists) {
   const bool exists = row_exists && column < width;
-  const int count = kAligned ? kVector : int(min(width - column, i64(kVector)));
+  const int count = kAligned ? kVector : int(min(width - column, Index(kVector)));
   return {row, column, row * width + column, exists ? count : 0, kAligned};
 }

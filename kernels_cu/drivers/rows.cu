@@ -39,10 +39,11 @@ __global__ void __launch_bounds__(kThreadLimit) rows(Source source, Sink sink, R
   const i64 row = shape.segments_per_row.quotient(segment);
   const i64 start = (segment - row * shape.segments_per_row.divisor) * shape.length;
   const bool row_exists = row < shape.rows;
+  const int length = row_exists ? min(shape.width - start, i64(shape.length)) : 0;
   const auto locate = [&](int i) {
-    const int offset = ((rank * kHeld + i) * blockDim.x + threadIdx.x) * kVector;
-    const bool inside = row_exists && offset < shape.length;
-    return fragment_at<kAligned>(row, start + offset, shape.width, inside);
+    const u32 offset = ((rank * kHeld + i) * blockDim.x + threadIdx.x) * kVector;
+    const int count = fragment_at<kAligned, u32>(0, offset, length, true).count;
+    return Fragment{row, start + offset, row * shape.width + start + offset, count, kAligned};
   };
   if constexpr (kSpread) cluster_arrive();
   await_inputs();

@@ -4,7 +4,8 @@
 //           whole number of scale blocks. With kFlat the array is one long row.
 // Threads:  a block takes kThreads * kUnroll consecutive fragments, neighbours in neighbouring
 //           lanes, and issues all its loads before it uses the first.
-// Needs:    arrays aligned to 16 bytes; with kAligned, a width that is a multiple of 8.
+// Needs:    arrays aligned to 16 bytes; with kAligned, a width that is a multiple of 8. Index is
+//           u32 if that counts all the values that the grid spans, and otherwise i64.
 #include <drivers/fragments.cuh>
 
 struct StreamShape {
@@ -14,24 +15,25 @@ struct StreamShape {
   bool backwards;  // a first pass runs backwards, so that the second starts on what L2 still holds
 };
 
-template <bool kFlat, bool kAligned>
-DEVICE Fragment locate(const StreamShape& shape, i64 fragment) {
-  const i64 row = kFlat ? 0 : shape.fragments_per_row.quotient(fragment);
-  const i64 column = (fragment - row * shape.fragments_per_row.divisor) * kVector;
-  return fragment_at<kAligned>(row, column, shape.width, kFlat || row < shape.rows);
+template <bool kFlat, bool kAligned, class Index>
+DEVICE Fragment locate(const StreamShape& shape, Index fragment) {
+  const Index row = kFlat ? 0 : shape.fragments_per_row.quotient(fragment);
+  const Index column = (fragment - row * Index(shape.fragments_per_row.divisor)) * kVector;
+  return fragment_at<kAligned, Index>(row, column, shape.width, kFlat || row < Index(shape.rows));
 }
 
-template <class Source, class Sink, bool kFlat, bool kAligned, int kThreads, int kUnroll>
+template <class Source, class Sink, bool kFlat, bool kAligned, int kThreads, int kUnroll,
+          class Index>
 __global__ void __launch_bounds__(kThreads) stream(Source source, Sink sink, StreamShape shape) {
-  const i64 block = shape.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const i64 first = block * (kThreads * kUnroll) + threadIdx.x;
+  const Index block = shape.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Index first = block * (kThreads * kUnroll) + threadIdx.x;
   await_inputs();
 
   Fragment at[kUnroll];
   typename Source::Loaded loaded[kUnroll];
 #pragma unroll
   for (int i = 0; i < kUnroll; ++i) {
-    at[i] = locate<kFlat, kAligned>(shape, first + i * kThreads);
+    at[i] = locate<kFlat, kAligned, Index>(shape, first + i * kThreads);
     loaded[i] = source.load(at[i]);
   }
 

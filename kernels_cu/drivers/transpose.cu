@@ -42,8 +42,8 @@ struct TransposedPatch {
   DEVICE Vector<T>& at(int row, int fragment) { return fragments[row][fragment ^ row / kVector]; }
 };
 
-// Left to choose for Blackwell, the compiler spills in order to fit one more block.
-constexpr int kLeastBlocks = CQ_ARCH >= 100 ? 2 : 0;
+// Left to choose for other GPUs, the compiler spills in order to fit one more block.
+constexpr int kLeastBlocks = CQ_ARCH == 90 ? 0 : 2;
 
 template <class Source, class Sink, bool kAligned, bool kReturns>
 __global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads, kLeastBlocks)
@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThrea
   const int first_row = patch.square_column * kVector;
   await_inputs();
 
+  auto state = sink.begin();
   Vector<T> square[kVector];
   patch.template read<kAligned>(shape, source, square);
   transpose_square(square);
@@ -64,9 +65,8 @@ __global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThrea
   }
   __syncthreads();
 
-  auto state = sink.begin();
   const int fragment = threadIdx.x % kSquaresDown;
-#pragma unroll 4
+#pragma unroll 2
   for (int i = 0; i < kVector; ++i) {
     const int row = i * kRowsAtOnce + threadIdx.x / kSquaresDown;
     const Fragment at = fragment_at<kAligned>(patch.matrix * shape.width + patch.left + row,

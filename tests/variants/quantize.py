@@ -21,7 +21,7 @@ CASES = pairwise(
     options=_QUANTIZERS,
     architecture=ARCHITECTURES,
     dtype=DTYPES,
-    layout=[((512, 65536), -1), ((513, 4099), -1), ((512, 4096), 0)],
+    layout=[((65537, 65536), -1), ((513, 4099), -1), ((512, 4096), 0)],
     op=["quantize", "dequantize", "fake_quantize"],
 )
 
