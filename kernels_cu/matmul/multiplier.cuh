@@ -5,14 +5,44 @@
 #include <common/ptx/wgmma.cuh>
 #include <matmul/readers.cuh>
 
-// Sums one tile of y, of at most kWidth tokens.
-template <class C, int kWidth>
+// Sums one tile of y. With kNarrows, tiles that are far from full take a narrower product.
+template <class C, bool kNarrows>
 struct Multiplier {
   using T = typename C::Value;
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
   using Weights = Fragments<C::kTiles>;
-  static constexpr int kOctets = kWidth / 8;
+  static constexpr int kOctets = C::kTokens / 8;
+
+  // A tile's way through the ring of stages.
+  struct Walk {
+    typename C::Shared& shared;
+    typename C::Cursor& cursor;
+    int index;
+    int end;
+    int depth;
+    int in_use = -1;  // a slot that a product in flight may still read
+
+    DEVICE const Stage& stage() const { return shared.stages[cursor.slot]; }
+    DEVICE const StageScales& scales() const { return shared.scales[cursor.slot]; }
+    DEVICE int steps() const { return (depth - index * C::kDepth + kBlock - 1) / kBlock; }
+
+    DEVICE void advance() {
+      in_use = cursor.slot;
+      cursor.advance();
+      ++index;
+    }
+
+    DEVICE void release() const {
+      if (in_use < 0) return;
+      shared.empty[in_use].arrive();
+      if constexpr (C::kSharers > 1) {
+        static_assert(C::kSharers == 2);
+        __syncwarp();
+        if (lane_index() == 0) shared.empty[in_use].arrive_in_block(blockIdx.x ^ 1);
+      }
+    }
+  };
 
   Reader<C> reader;
   int tokens;
@@ -32,6 +62,7 @@ struct Multiplier {
   // With wgmma this returns once the step before has finished. The compiler keeps the weights of
   // one step in flight while it decodes the next, as long as they are not the same code: so stages
   // have an even number of steps, unrolled.
+  template <int kWidth>
   DEVICE void multiply(Weights& weights, const Stage& stage, int step) {
     if constexpr (kHopper) {
       const u64 x = describe_matrix(stage.x) + step / 2 * sizeof(stage.x[0]) / kChunkBytes;
@@ -40,13 +71,14 @@ struct Multiplier {
 #pragma unroll
       for (int i = 0; i < 2 * C::kTiles; ++i) {
         const int tile = i % C::kTiles, part = i / C::kTiles;
-        wgmma<T>(sums[tile], weights.pair[tile][part], x + step % 2 * 4 + part * 2);
+        wgmma<T>(reinterpret_cast<float (&)[kWidth / 8][4]>(sums[tile]), weights.pair[tile][part],
+                 x + step % 2 * 4 + part * 2);
       }
       wgmma_commit();
       wgmma_wait<1>();
     } else {
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
+      for (int octet = 0; octet < kWidth / 8; ++octet) {
         const Words<4> x = load_tokens(stage, step, octet);
 #pragma unroll
         for (int tile = 0; tile < C::kTiles; ++tile) {
@@ -66,10 +98,11 @@ struct Multiplier {
     }
   }
 
-  // Weights that T can hold. `on_start` is called once nothing reads the stage before this one.
-  template <bool kBoost, class OnStart>
-  DEVICE void add_stage(const Stage& stage, const StageScales& scales, typename Reader<C>::Raw raw,
-                        int steps, OnStart on_start) {
+  // Weights that T can hold.
+  template <int kWidth, bool kBoost>
+  DEVICE void add_stage(const Walk& walk, typename Reader<C>::Raw raw) {
+    const Stage& stage = walk.stage();
+    const int steps = walk.steps();
 #pragma unroll
     for (int step = 0; step < C::kBlocks; ++step) {
       if (C::kReading != kWords && step > 0 && step % 2 == 0 && step >= steps) break;
@@ -78,9 +111,9 @@ struct Multiplier {
         if (kBoost) pair = multiply_pairs<T>(pair, Factors<T>::kBoost);
         pair = reader.scaled(pair, raw, tile, half, eighth);
       });
-      if (step + 1 < C::kBlocks) raw = reader.next(raw, stage, scales, step + 1);
-      multiply(weights, stage, step);
-      if (step == 0) on_start();
+      if (step + 1 < C::kBlocks) raw = reader.next(raw, stage, walk.scales(), step + 1);
+      multiply<kWidth>(weights, stage, step);
+      if (step == 0) walk.release();  // nothing reads the stage before this one any more
     }
   }
 
@@ -125,42 +158,49 @@ struct Multiplier {
     }
   }
 
+  // Up to the first stage that needs more than one multiplication a weight. Only this path has
+  // several widths, since each adds much to the time of compiling.
+  template <int kWidth>
+  DEVICE void add_direct_stages(Walk& walk) {
+    if constexpr (kNarrows && kWidth >= 32 &&
+                  (kWidth == C::kTokens || (kWidth > 64 && C::kTiles == 1))) {
+      constexpr int kNarrow = narrow_width(kWidth);
+      if (tokens <= kNarrow) return add_direct_stages<kNarrow>(walk);
+    }
+#pragma unroll 1
+    for (; walk.index < walk.end; walk.advance()) {
+      walk.shared.full[walk.cursor.slot].wait(walk.cursor.parity);
+      const auto raw = reader.first(walk.stage(), walk.scales());
+      if (uniform(walk.scales().scaling) != kDirect) break;
+      add_stage<kWidth, false>(walk, raw);
+    }
+  }
+
+  DEVICE void add_other_stage(Walk& walk) {
+    const auto raw = reader.first(walk.stage(), walk.scales());
+    if (uniform(walk.scales().scaling) == kBoosted) {
+      add_stage<C::kTokens, true>(walk, raw);
+    } else {
+      settle();
+      walk.release();
+      add_wide_stage(walk.stage(), walk.scales(), raw);
+      settle();
+    }
+    walk.advance();
+  }
+
   DEVICE void run(typename C::Shared& shared, typename C::Cursor& cursor, const Work& work,
                   int depth) {
-    int in_use = -1;  // a slot that a product in flight may still read
-    const auto release = [&] {
-      if (in_use < 0) return;
-      shared.empty[in_use].arrive();
-      if constexpr (C::kSharers > 1) {
-        static_assert(C::kSharers == 2);
-        __syncwarp();
-        if (lane_index() == 0) shared.empty[in_use].arrive_in_block(blockIdx.x ^ 1);
-      }
-    };
+    Walk walk{shared, cursor, work.first_stage, work.end_stage, depth};
     settle();
 #pragma unroll 1
-    for (int index = work.first_stage; index < work.end_stage; ++index) {
-      const Stage& stage = shared.stages[cursor.slot];
-      const StageScales& scales = shared.scales[cursor.slot];
-      const int steps = (depth - index * C::kDepth + kBlock - 1) / kBlock;
-      shared.full[cursor.slot].wait(cursor.parity);
-      const auto raw = reader.first(stage, scales);
-      const Scaling scaling = Scaling(uniform(scales.scaling));
-      if (__builtin_expect(scaling == kDirect, true)) {
-        add_stage<false>(stage, scales, raw, steps, release);
-      } else if (scaling & kBoosted) {  // with ==, the compiler would make a slow jump table
-        add_stage<true>(stage, scales, raw, steps, release);
-      } else {
-        settle();
-        release();
-        add_wide_stage(stage, scales, raw);
-        settle();
-      }
-      in_use = cursor.slot;
-      cursor.advance();
+    while (true) {
+      add_direct_stages<C::kTokens>(walk);
+      if (walk.index >= walk.end) break;
+      add_other_stage(walk);
     }
     settle();
-    release();
+    walk.release();
   }
 
   // The run of outputs that this lane has for token 8 octet + 2t + odd.

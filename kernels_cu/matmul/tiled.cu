@@ -25,12 +25,15 @@ struct Finisher {
   int warp;
   Reader<C> reader{warp};
 
+  static constexpr int kWidth = C::kTokens;
+  // An expert's last tile is seldom full, but the largest tiles have no registers for a choice.
+  using Sums = Multiplier<C, Tokens::kRouted && (C::kTiles == 1 || kWidth < 128)>;
+
   // The sums of a whole tile fit where its stages were.
   static constexpr bool kCanSplit =
       kHopper && !Tokens::kRouted && C::kSharers == 1 &&
       sizeof(shared.stages) >= C::kTokens * C::kOutputs * sizeof(float);
 
-  template <int kWidth>
   DEVICE void compute(typename C::Cursor& cursor, const Work& work) const {
     const int output = work.first_output + (warp * 8 + lane_index() / 4) * C::kRun;
     u32 biases[C::kRun] = {};
@@ -50,7 +53,7 @@ struct Finisher {
     };
     constexpr bool kHasSpareRegisters = !Tokens::kRouted || C::kTiles == 1;
     if (kHasSpareRegisters) load_biases_and_rows();
-    Multiplier<C, kWidth> multiplier{reader, work.tokens.count};
+    Sums multiplier{reader, work.tokens.count};
     multiplier.run(shared, cursor, work, shape.depth);
     if (!kHasSpareRegisters) load_biases_and_rows();
 
@@ -85,8 +88,8 @@ struct Finisher {
   DEVICE static int token_of(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
 
   // Every block lays out its sums, then finishes its share of the tokens.
-  template <int kWidth, class Store>
-  DEVICE void add_splits(const Multiplier<C, kWidth>& multiplier, Store store) const {
+  template <class Store>
+  DEVICE void add_splits(const Sums& multiplier, Store store) const {
     constexpr int kThreads = C::kWarps * kWarp;
     constexpr int kMostSplits = 8;
     auto* partial = reinterpret_cast<Words<C::kRun>*>(shared.stages) + threadIdx.x;
@@ -122,21 +125,9 @@ struct Finisher {
     }
   }
 
-  // An expert's last tile is seldom full, so a narrower product may take it.
-  template <int kWidth>
-  DEVICE void compute_narrowest(typename C::Cursor& cursor, const Work& work) const {
-    if constexpr (Tokens::kRouted && kWidth >= 32 &&
-                  (kWidth == C::kTokens || (kWidth > 64 && C::kTiles == 1))) {
-      constexpr int kNarrow = narrow_width(kWidth);
-      if (work.tokens.count <= kNarrow) return compute_narrowest<kNarrow>(cursor, work);
-    }
-    compute<kWidth>(cursor, work);
-  }
-
   DEVICE void run(Work first) const {
     typename C::Cursor cursor;
-    each_tile<C>(first, tokens, shape,
-                 [&](const Work& work) { compute_narrowest<C::kTokens>(cursor, work); });
+    each_tile<C>(first, tokens, shape, [&](const Work& work) { compute(cursor, work); });
     if constexpr (C::kSharers > 1) {
       // No block may leave while another signals its barriers.
       cluster_arrive();
