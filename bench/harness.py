@@ -20,6 +20,7 @@ PEAK_FLOPS = 800e12  # what cuBLAS reaches in bfloat16 on an H100
 SAMPLE_ROWS = 128  # from each end
 POOLED_BYTES = 30e9
 SETTLING_SECONDS = 0.25
+LONG_PRODUCT_FLOPS = 3e10
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,12 @@ def _make_room() -> None:
         time.sleep(SETTLING_SECONDS)
 
 
+def _cool_down(case: Case) -> None:
+    """A long product lowers the clocks, and whatever is timed next must not pay for that."""
+    if case.flops > LONG_PRODUCT_FLOPS:
+        time.sleep(SETTLING_SECONDS)
+
+
 def warm_peer(case: Case, name: str) -> None:
     """Fill a peer's disk cache of compiled code. `measure` reports any failure."""
     with suppress(Exception):
@@ -128,6 +135,7 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
     sets = [case.operands() for _ in range(timing.copies_for_cold_cache(case.nbytes))]
     floor = 1e6 * max(case.nbytes / copy_bytes_per_second(), case.flops / PEAK_FLOPS)
     ours = timing.microseconds([partial(case.call, *operands) for operands in sets])
+    _cool_down(case)
     row: dict[str, Any] = {"case": case.name, "us": ours, "floor": floor, "target": case.target}
     row["peers"], row["failed_peers"] = {}, {}
     for name, peer in case.peers.items():
@@ -135,6 +143,7 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
             continue
         try:
             row["peers"][name] = _time_peer(peer, sets, values_of(case.call(*sets[0])))
+            _cool_down(case)
         except ImportError:
             continue
         except Exception as error:  # one library's fault must not cost the other figures
