@@ -7,8 +7,8 @@ from importlib import metadata
 import cuquant
 from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
+from cuquant.cuda.matmul_tilings import HOPPER
 
-HOPPER = 90
 PACKAGES = (
     *("numpy", "ml_dtypes", "safetensors"),
     *("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings"),

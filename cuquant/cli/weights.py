@@ -115,8 +115,8 @@ class Weight:
         """`slab` with a row after its last tile that gives it the whole tensor's scale."""
         if quantizer.block != "tensor" and quantizer.format != "nvfp4":
             return slab
-        tile_rows = quantizer.block[0] if isinstance(quantizer.block, tuple) else 1
-        padded = self._xp.zeros((round_up(len(slab), tile_rows) + 1, self._width), FLOAT32)
+        rows = round_up(len(slab), _tile_rows(quantizer)) + 1
+        padded = self._xp.zeros((rows, self._width), FLOAT32)
         padded[: len(slab)] = slab
         padded[-1, :1] = self._peak
         return padded
@@ -154,7 +154,7 @@ class Weight:
         """The bytes that `cuquant.quantize` gives for the whole tensor, on the host."""
         specs = self._parts(quantizer)
         data, scales = np.empty(*specs[0]), np.empty(*specs[1])
-        tile_rows = quantizer.block[0] if isinstance(quantizer.block, tuple) else 1
+        tile_rows = _tile_rows(quantizer)
         tensor_scale, tally = None, Tally(math.prod(self.shape))
         for index, start, slab in self._slabs():
             signal = self._signal(slab)
@@ -203,3 +203,7 @@ class Weight:
 
 def _slices_into_rows(q: cq.QuantizedArray) -> bool:
     return q.ndim in (2, 3) and q.axis == -1 and q.groups is None
+
+
+def _tile_rows(quantizer: cq.Quantizer) -> int:
+    return quantizer.block[0] if isinstance(quantizer.block, tuple) else 1
