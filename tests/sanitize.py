@@ -31,7 +31,7 @@ def quantizers(array):
         return scaling.scale
 
     yield partial(round_trip, (33, 160), BFLOAT16, "mxfp4")
-    yield partial(round_trip, (33, 67), FLOAT32, "mxfp4")
+    yield partial(round_trip, (33, 67), FLOAT32, "mxfp4", rounding="stochastic", seed=1)
     yield partial(round_trip, (131, 67), FLOAT16, "nvfp4", groups=[5, 0, 99])
     yield partial(round_trip, (131, 72), BFLOAT16, "mxfp8", axis=0)
     yield partial(round_trip, (2, 131, 200), BFLOAT16, "int8", block=(64, 32))
@@ -75,8 +75,11 @@ def products(array):
         yield partial(cq.mxfp4_matmul, array((tokens, depth), dtype), w, bias=array((rows,), dtype))
         yield partial(cq.mxfp4_matmul, array((tokens, rows), dtype), w, transpose=True)
 
+    for tokens, rows in [(8, 4001), (13, 6001)]:
+        yield partial(cq.mxfp4_matmul, array((tokens, 4128), BFLOAT16), weight(rows, 4128))
+
     gate_up, down, bias = weight(5, 192, 160), weight(5, 160, 96), array((5, 160), FLOAT32)
-    for tokens in (1, 40, 600):
+    for tokens in (1, 5, 20, 40, 600):
         x, indices = array((tokens, 160), BFLOAT16), array((tokens, 2), INT32)
         routing = array((tokens, 2), FLOAT32)
         yield partial(cq.mxfp4_moe, x, indices, routing, gate_up, down, down_bias=bias)

@@ -142,6 +142,23 @@ def test_weights_written_by_the_call_before():
             assert_same_bits(result, wants[turn % 2])
 
 
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_indices_written_by_the_launch_before(tokens):
+    """A view is copied just before the product, which peeks at the copy while it is still stale."""
+    x, weight = gpu_normal((tokens, 256)), gpu_weight(32, 512, 256)
+    routings = np.random.default_rng(0).integers(-1, 32, (20, tokens, 8), INT32)
+    views = [routing[:, ::2] for routing in cupy.asarray(routings)]
+    wants = [cq.mxfp4_moe_matmul(x, view.copy(), weight).get() for view in views]
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cq.mxfp4_moe_matmul(x, views[0], weight)
+        stream.begin_capture()  # so that no launch waits for the host
+        results = [cq.mxfp4_moe_matmul(x, view, weight) for view in views]
+        graph = stream.end_capture()
+        graph.launch()
+        for result, want in zip(results, wants, strict=True):
+            assert_same_bits(result, want)
+
+
 def test_threads_on_their_own_streams():
     x, *rest = gpu_layer(200, 8, 256)
     inputs = [normal(x.shape, seed=seed) for seed in range(4)]

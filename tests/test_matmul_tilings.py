@@ -51,7 +51,7 @@ def test_every_tiling(any_kernels, transpose, index):
         {
             tiling
             for tokens in range(1, 17)
-            for rows in (4096, 5760, 28672)
+            for rows in (1024, 4096, 5760, 8192, 28672)
             for tiling in [matmul_tilings.choose(H100, Problem(tokens, rows, 4096, False))]
             if isinstance(tiling, DecodeTiling)
         }
@@ -59,9 +59,11 @@ def test_every_tiling(any_kernels, transpose, index):
     ids=case_id,
 )
 def test_every_decode_tiling(kernels, tiling):
-    x = normal((tiling.tokens - 1, 4128), FLOAT16)
+    if tiling.shared_bytes > kernels.device.shared_bytes:
+        pytest.skip("needs more shared memory")
+    x = normal((tiling.tokens - 1, 6176), FLOAT16)
     with forced(tiling):
-        check_product(kernels, x, mixed_weight(tiling.outputs + 3, 4128), dtype=FLOAT32)
+        check_product(kernels, x, mixed_weight(tiling.outputs + 3, 6176), dtype=FLOAT32)
 
 
 def test_pairs_of_blocks_that_share_x(kernels):

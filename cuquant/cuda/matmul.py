@@ -112,7 +112,7 @@ def decode(
     once = weights.has_whole_lines or tiling.tiles == 1
     chosen = kernel("matmul/decode.cu", name, x.dtype, *tiling, once, epilogue)
     parameters = (x, weights.struct, any_floats(weights.bias), tokens, epilogue)
-    plan.launch(chosen, blocks, tiling.warps * WARP, *parameters)
+    plan.launch(chosen, blocks, tiling.warps * WARP, *parameters, shared_bytes=tiling.shared_bytes)
 
 
 def multiply_tiles(

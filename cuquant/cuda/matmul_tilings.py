@@ -1,7 +1,7 @@
 """Chooses a kernel and its tiles for a product, from its shape and the device alone."""
 
 from collections.abc import Iterator
-from math import sqrt
+from math import ceil, hypot, sqrt
 from typing import NamedTuple
 
 from cuquant.arrays import BFLOAT16, DType, ceil_div, next_power_of_two, round_up
@@ -9,7 +9,7 @@ from cuquant.cuda.plan import Device
 from cuquant.formats import MX_BLOCK
 
 HOPPER = 90
-MOST_UNSORTED_PAIRS = 64  # UnsortedPairs in decode.cu
+MOST_UNSORTED_PAIRS = 64  # UnsortedPairs in groups.cuh
 
 
 class Problem(NamedTuple):
@@ -28,10 +28,17 @@ class DecodeTiling(NamedTuple):
     warps: int
     tiles: int
     resident: int
+    staged: bool = False
 
     @property
     def outputs(self) -> int:
         return 16 * self.tiles
+
+    @property
+    def shared_bytes(self) -> int:
+        """The size of `StagedMeeting`: rings, padded sums and biases."""
+        each_token = 512 + 4 * (self.outputs + 4)
+        return self.staged * (self.warps * self.tokens * each_token + 4 * self.outputs)
 
 
 class Tiling(NamedTuple):
@@ -94,24 +101,31 @@ class Speed(NamedTuple):
 
 # Tiling(tokens, groups, tiles, blocks, stages, resident, reorders)
 HOPPER_FORWARD = {
-    Tiling(16, 1, 1, 4, 8, 3, True): Speed(1.9, 2.3, 0.2),
-    Tiling(16, 3, 1, 4, 8, 1, True): Speed(4.2, 4.2, 1.2),
-    Tiling(16, 4, 1, 4, 8, 1, True): Speed(5.8, 5.8, 0.9),
-    Tiling(32, 1, 1, 4, 8, 2, True): Speed(2.3, 2.5, 1.2),
-    Tiling(32, 2, 1, 4, 8, 1, True): Speed(3.75, 3.75, 0.7),
-    Tiling(32, 3, 1, 4, 8, 1, True): Speed(4.7, 4.7, 1.4),
-    Tiling(32, 2, 2, 4, 8, 1, True): Speed(6.5, 6.5, 1.4),
-    Tiling(48, 2, 1, 4, 8, 1, True): Speed(4.0, 4.0, 0.8),
-    Tiling(48, 3, 1, 4, 8, 1, True): Speed(5.6, 5.6, 1.4),
-    Tiling(64, 1, 1, 4, 8, 2): Speed(2.6, 3.1, 1.3),
-    Tiling(64, 2, 1, 4, 8, 1, True): Speed(4.9, 4.9, 0.8),
-    Tiling(64, 3, 1, 4, 8, 1, True): Speed(6.25, 6.25, 1.4),
-    Tiling(64, 2, 2, 4, 8, 1, True): Speed(7.7, 7.7, 2.0),
-    Tiling(96, 2, 1, 4, 8, 1): Speed(5.5, 5.5, 1.2),
-    Tiling(128, 2, 1, 4, 8, 1): Speed(6.3, 6.3, 0.9),
-    Tiling(128, 3, 1, 4, 8, 1): Speed(8.9, 8.9, 1.2),
-    Tiling(192, 2, 1, 2, 8, 1): Speed(8.4, 8.4, 1.3),
-    Tiling(256, 2, 1, 2, 8, 1): Speed(10.4, 10.4, 0.7),
+    Tiling(16, 1, 1, 4, 8, 3, True): Speed(1.86, 2.44, 0.1),
+    Tiling(16, 3, 1, 4, 8, 1, True): Speed(3.94, 3.94, 1.23),
+    Tiling(16, 4, 1, 4, 8, 1, True): Speed(4.59, 4.59, 1.77),
+    Tiling(32, 1, 1, 4, 8, 2, True): Speed(2.08, 2.65, 0.71),
+    Tiling(32, 2, 1, 4, 8, 1, True): Speed(3.64, 3.64, 0.86),
+    Tiling(32, 3, 1, 4, 8, 1, True): Speed(4.54, 4.54, 1.44),
+    Tiling(48, 2, 1, 4, 8, 1, True): Speed(4.12, 4.12, 1.1),
+    Tiling(48, 3, 1, 4, 8, 1, True): Speed(5.47, 5.47, 1.42),
+    Tiling(64, 1, 1, 4, 8, 2): Speed(2.61, 2.96, 1.26),
+    Tiling(64, 2, 1, 4, 8, 1, True): Speed(4.77, 4.77, 1.32),
+    Tiling(64, 3, 1, 4, 8, 1, True): Speed(6.2, 6.2, 1.53),
+    Tiling(96, 2, 1, 4, 8, 1): Speed(5.61, 5.61, 0.87),
+    Tiling(128, 2, 1, 4, 8, 1): Speed(6.36, 6.36, 1.3),
+    Tiling(128, 3, 1, 4, 8, 1): Speed(8.87, 8.87, 1.7),
+    Tiling(192, 2, 1, 2, 8, 1): Speed(8.47, 8.47, 1.05),
+    Tiling(256, 2, 1, 2, 8, 1): Speed(10.59, 10.59, 1.18),
+}
+# Not for experts, whose few tiles for each block these would share out unevenly.
+HOPPER_ONE_MATRIX = {
+    Tiling(32, 2, 2, 4, 8, 1, True): Speed(6.82, 6.82, 1.41),
+    Tiling(64, 2, 2, 4, 8, 1, True): Speed(7.55, 7.55, 2.37),
+    Tiling(96, 3, 1, 4, 8, 1): Speed(7.83, 7.83, 1.23),
+    Tiling(160, 2, 1, 4, 8, 1): Speed(7.36, 7.36, 1.59),
+    Tiling(160, 3, 1, 2, 8, 1): Speed(10.74, 10.74, 0.88),
+    Tiling(192, 3, 1, 2, 8, 1): Speed(12.22, 12.22, 0.67),
 }
 HOPPER_TRANSPOSED = {
     Tiling(16, 1, 2, 4, 8, 2): Speed(3.25, 4.2, 1.5),
@@ -133,12 +147,13 @@ PORTABLE_FORWARD = {
     Tiling(64, 2, 2, 2, 8, 1): Speed(15.0, 15.0, 1.6),
 }
 _SPLITS = (1, 2, 3, 4, 5, 6)
-_BYTES_PER_MICROSECOND = 2.9e6
+_BYTES_PER_MICROSECOND = 2.97e6
 
 
-def candidates(device: Device, transpose: bool) -> dict[Tiling, Speed]:
+def candidates(device: Device, transpose: bool, routed: bool = False) -> dict[Tiling, Speed]:
     if device.architecture == HOPPER:
-        table = HOPPER_TRANSPOSED if transpose else HOPPER_FORWARD
+        forward = HOPPER_FORWARD if routed else HOPPER_FORWARD | HOPPER_ONE_MATRIX
+        table = HOPPER_TRANSPOSED if transpose else forward
     else:
         table = PORTABLE_TRANSPOSED if transpose else PORTABLE_FORWARD
     return {fitted(device, tiling): speed for tiling, speed in table.items()}
@@ -173,13 +188,17 @@ def _clusters_at_once(device: Device, resident: int, size: int) -> int:
 
 def estimate(device: Device, problem: Problem, tiling: Tiling, speed: Speed) -> float:
     tiles = _token_tiles(problem, tiling.tokens) * ceil_div(problem.outputs, tiling.outputs)
-    blocks = ceil_div(tiles * tiling.splits, device.multiprocessors)
+    # Large clusters of small blocks crowd into some multiprocessors, and leave others idle.
+    is_crowded = tiling.resident > 1 and tiling.splits * tiling.resident > 4
+    used = device.multiprocessors * 6 // 7 if is_crowded else device.multiprocessors
+    blocks = ceil_div(tiles * tiling.splits, used)
     rounds = ceil_div(blocks, tiling.resident)
     depth = ceil_div(problem.depth, tiling.depth * tiling.splits) * tiling.depth / 1024
     work = depth * max(blocks * speed.busy, rounds * speed.alone)
     reading = problem.outputs * problem.depth * 17 / 32 / _BYTES_PER_MICROSECOND
-    adding = (tiling.splits > 1) * (1.2 + tiling.tokens * tiling.outputs / 8192)
-    return max(work, reading) + rounds * speed.tile + adding
+    overlapped = sqrt(hypot(work**2, reading**2))  # the longer, and more if they are close
+    adding = (tiling.splits > 1) * (0.97 + tiling.tokens * tiling.outputs / 8900)
+    return overlapped + rounds * speed.tile + adding
 
 
 def _with_sharing(device: Device, problem: Problem, tiling: Tiling) -> Tiling:
@@ -194,43 +213,51 @@ def _with_sharing(device: Device, problem: Problem, tiling: Tiling) -> Tiling:
     return tiling._replace(sharers=2) if is_long and pairs_up else tiling
 
 
-def _suits_decoding(device: Device, problem: Problem) -> bool:
-    if problem.experts is not None:
-        most = MOST_UNSORTED_PAIRS
-    else:
-        # Every block reads all of x, which pays for 16 tokens only where it saves a cluster's sum.
-        fills_once = 24 <= problem.outputs / device.multiprocessors <= 32
-        most = 16 if fills_once and 2048 <= problem.depth <= 4096 else 8
-    return problem.tokens <= most and not problem.transpose
+def _expert_decoding(device: Device, problem: Problem, experts: int) -> DecodeTiling | None:
+    if problem.tokens > MOST_UNSORTED_PAIRS:
+        return None
+    if problem.tokens > max(2 * experts, 8):
+        return DecodeTiling(8, 4, 2, 3)
+    # Only here do so many blocks have registers enough.
+    if device.architecture == HOPPER and problem.dtype == BFLOAT16:
+        return DecodeTiling(4, 4, 1, 6 if problem.tokens <= 8 else 7)
+    return DecodeTiling(4, 8, 2, 2) if problem.tokens <= 8 else DecodeTiling(4, 4, 2, 4)
 
 
-def _decode_tiling(device: Device, problem: Problem) -> DecodeTiling:
+def _dense_decoding(device: Device, problem: Problem) -> DecodeTiling | None:
     """The most warps for each row with which all blocks still run at once."""
-    if problem.experts is not None:
-        if problem.tokens <= 8:
-            # Only here do six blocks have registers enough.
-            is_lean = device.architecture == HOPPER and problem.dtype == BFLOAT16
-            return DecodeTiling(4, 4, 1, 6) if is_lean else DecodeTiling(4, 8, 2, 2)
-        is_crowded = problem.tokens > 2 * problem.experts
-        return DecodeTiling(8, 4, 2, 3) if is_crowded else DecodeTiling(4, 4, 2, 4)
     tokens = max(next_power_of_two(problem.tokens), 4)
     row_tiles = ceil_div(problem.outputs, 16) / device.multiprocessors
-    if row_tiles <= 2 and problem.depth >= 2048:
-        return DecodeTiling(tokens, 16, 2, 1)
+    # Every block reads all of x. For 16 long rows that costs more than a cluster's sum does.
+    if row_tiles <= 3 and (tokens == 8 or (tokens == 16 and problem.depth <= 8192)):
+        tiles = ceil(row_tiles)
+        staged = DecodeTiling(tokens, 16 if tiles == 1 else 12, tiles, 1, staged=True)
+        if staged.shared_bytes <= device.shared_bytes:
+            return staged
+    if tokens > 8:
+        return None
+    if row_tiles <= 2 and problem.depth >= (2048 if row_tiles <= 1 else 3584):
+        return DecodeTiling(tokens, 16, ceil(row_tiles), 1)
     if row_tiles <= 3 and tokens == 4:
         return DecodeTiling(tokens, 8, 1, 3)
     return DecodeTiling(tokens, 8, 2, 2) if row_tiles <= 4 else DecodeTiling(tokens, 4, 2, 4)
 
 
+def _decoding(device: Device, problem: Problem) -> DecodeTiling | None:
+    if problem.transpose:
+        return None
+    if problem.experts is None:
+        return _dense_decoding(device, problem)
+    return _expert_decoding(device, problem, problem.experts)
+
+
 def choose(device: Device, problem: Problem, width: int | None = None) -> DecodeTiling | Tiling:
     """`width` fixes the tokens of a tile, for pairs that are sorted already."""
-    if _suits_decoding(device, problem):
-        return _decode_tiling(device, problem)
+    if decoding := _decoding(device, problem):
+        return decoding
 
-    table = candidates(device, problem.transpose)
+    table = candidates(device, problem.transpose, routed=problem.experts is not None)
     if problem.experts is not None:
-        # Experts make few tiles for each block, and the widest would share them out unevenly.
-        table = {t: speed for t, speed in table.items() if not (t.reorders and t.tiles > 1)}
         # Wide enough that most experts need one tile, if tokens are spread evenly.
         load = problem.tokens / max(problem.experts, 1)
         widths = sorted({tiling.tokens for tiling in table})

@@ -181,7 +181,7 @@ def _down_and_sum(
     tokens, slots = routing_weights.shape
     room, warps = (4, 3) if slots <= 4 else (_SUMMED_SLOTS, 2)
     plan.launch(
-        kernel("matmul/decode.cu", "decode_and_sum", y.dtype, room, warps, down.has_whole_lines),
+        kernel("matmul/decode.cu", "decode_and_sum", y.dtype, room, warps),
         (down.rows // _TILE_ROWS, tokens),
         (warps * WARP, slots),
         hidden,

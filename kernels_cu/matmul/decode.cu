@@ -7,7 +7,7 @@
 // Needs:    x and W aligned to 16 bytes.
 #include <common/ptx/async_copy.cuh>
 #include <matmul/epilogue.cuh>
-#include <matmul/experts.cuh>
+#include <matmul/groups.cuh>
 #include <matmul/stream.cuh>
 
 // What a block's warps leave for the threads that finish.
@@ -17,12 +17,14 @@ struct Meeting {
   alignas(4) u16 biases[2 * S::kRows];  // in their own type, so that one plain load fetches them
 
   // `bias_row` is that of the first row in `bias`. With no `rows`, the sums are zeros.
-  DEVICE void sum(typename S::Place start, int blocks, AnyFloats bias, i64 bias_row, int rows) {
+  template <class Feed>
+  DEVICE void sum(typename S::Place start, int blocks, const Feed& feed, AnyFloats bias,
+                  i64 bias_row, int rows) {
     const int half = blockDim.x - 1 - threadIdx.x;  // the last warps have the fewest steps
     const int halves = bias.halves();
     u32 own = 0;
     S stream;
-    stream.run(start, blocks, [&] {
+    stream.run(start, blocks, feed, [&] {
       if (half < rows * halves)
         own = static_cast<const u16*>(bias.values)[bias_row * halves + half];
     });
@@ -47,10 +49,12 @@ struct Meeting {
   }
 };
 
-// Brings the start of each row into L2 while the kernel before this one drains. More is slower.
+constexpr int kLineBytes = 128;
+constexpr int kPrefetchedBytes = 4 * kLineBytes;  // of a row; more is slower
+
+// Brings the start of each row into L2 while the kernel before this one drains.
 DEVICE void prefetch_rows(const Weights& weights, int first_row, int rows) {
-  constexpr int kLines = 4;
-  constexpr int kLineBytes = 128;
+  constexpr int kLines = kPrefetchedBytes / kLineBytes;
   const int row = threadIdx.x / kLines;
   const int byte = threadIdx.x % kLines * kLineBytes;
   const int block = byte / kBlockBytes;
@@ -59,105 +63,112 @@ DEVICE void prefetch_rows(const Weights& weights, int first_row, int rows) {
   if (row < rows && byte < weights.blocks) prefetch_line(weights.scales + start + byte);
 }
 
-template <class T, int kTokens, int kWarps, int kTiles, int kResident, bool kOnce, class Epilogue>
+// The same by one warp, for as many rows as it has lanes at the most.
+DEVICE void prefetch_rows_as_warp(const Weights& weights, i64 first_row, int rows) {
+  const i64 start = first_row * weights.blocks;
+  const int lane = lane_index();
+  if (lane < rows) {
+    const int bytes = min(weights.blocks, kPrefetchedBytes / kBlockBytes) * kBlockBytes;
+    prefetch_to_l2(weights.codes + start + i64(lane) * weights.blocks, bytes);
+  }
+  if (lane * kLineBytes < i64(rows) * weights.blocks) {
+    prefetch_line(weights.scales + start + lane * kLineBytes);
+  }
+}
+
+// Each warp's ring of x, beside the meeting.
+template <class S, int kTokens, int kWarps>
+struct StagedMeeting {
+  typename Staging<kTokens>::Ring rings[kWarps];
+  Meeting<S> meeting;
+};
+
+template <class T, int kTokens, int kWarps, int kTiles, int kResident, bool kStaged, bool kOnce,
+          class Epilogue>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
     decode_matmul(const Words<4>* x, Weights weights, AnyFloats bias, int tokens,
                   Epilogue epilogue) {
   using S = Stream<T, kTokens, kWarps, kTiles, kOnce>;
   static_assert(kTokens * S::kRows / 2 <= kWarps * kWarp);
-  __shared__ Meeting<S> meeting;
   const int top = blockIdx.x * S::kRows;
   const int rows = min(S::kRows, weights.rows - top);
-  const auto start =
+  auto start =
       S::start(weights, top, rows, x, [&](int token) { return token < tokens ? token : -1; });
+  start.sum_addresses();
   prefetch_rows(weights, top, rows);
   await_inputs();
 
-  meeting.sum(start, weights.blocks, bias, top, rows);
-  if (meeting.token() < tokens) meeting.finish(bias, epilogue, meeting.token(), top, weights.rows);
+  Meeting<S>* meeting;
+  if constexpr (kStaged) {
+    auto& shared = dynamic_shared<StagedMeeting<S, kTokens, kWarps>>();
+    const Staging<kTokens> staging{shared.rings[threadIdx.x / kWarp], x, tokens, weights.blocks};
+    meeting = &shared.meeting;
+    meeting->sum(start, weights.blocks, staging, bias, top, rows);
+  } else {
+    __shared__ Meeting<S> alone;
+    meeting = &alone;
+    meeting->sum(start, weights.blocks, Unstaged{}, bias, top, rows);
+  }
+  const int token = meeting->token();
+  if (token < tokens) meeting->finish(bias, epilogue, token, top, weights.rows);
 }
 
-struct UnsortedPairs {
-  static constexpr int kMost = 2 * kWarp;
+// Some rows of one group's expert: what a block takes in a turn.
+template <int kRows>
+struct Item {
+  int group;
+  u32 top;            // past the last row, once there are no more items
+  int rows = 0;       // none for skipped pairs
+  i64 first_row = 0;  // among those of all experts
 
-  Indices indices;
-  Divider slots;  // that share a row of x
-};
-
-// So few pairs need no sorting: every block finds the same groups of up to kTokens of one expert.
-template <int kTokens>
-struct Groups {
-  int count;
-  int experts[UnsortedPairs::kMost];
-  i8 x_rows[UnsortedPairs::kMost][kTokens];  // negative for a missing token
-  i8 y_rows[UnsortedPairs::kMost][kTokens];
-
-  // By one warp. A lane has two pairs, and each kTokens-th pair of an expert starts a group.
-  DEVICE void find(const UnsortedPairs& pairs) {
-    const int total = pairs.indices.pairs;
-    const int pair[2] = {lane_index(), kWarp + lane_index()};
-    const int expert[2] = {pairs.indices.expert_of(min(pair[0], total - 1)),
-                           pairs.indices.expert_of(min(pair[1], total - 1))};
-    int rank[2] = {}, leader[2] = {};
-    for (int other = 0; other < total; ++other) {
-      const int theirs =
-          __shfl_sync(kAllLanes, other < kWarp ? expert[0] : expert[1], other % kWarp);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (theirs != expert[i] || other > pair[i]) continue;
-        if (rank[i]++ % kTokens == 0) leader[i] = other;
-      }
-    }
-    const auto leads = [&](int i) { return __ballot_sync(kAllLanes, leader[i] == pair[i]); };
-    const u64 leaders = leads(0) | u64(leads(1)) << kWarp;
-    if (lane_index() == 0) count = __popcll(leaders);
-#pragma unroll
-    for (int i = 0; i < 2 * kTokens; ++i) {
-      x_rows[pair[i / kTokens]][i % kTokens] = y_rows[pair[i / kTokens]][i % kTokens] = -1;
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (pair[i] >= total) continue;
-      const int group = __popcll(leaders & ((u64(1) << leader[i]) - 1));
-      const int token = u32(rank[i] - 1) % kTokens;
-      if (token == 0) experts[group] = expert[i];
-      x_rows[group][token] = pairs.slots.quotient(pair[i]);
-      y_rows[group][token] = pair[i];
-    }
+  template <class Groups>
+  DEVICE Item(u32 turn, const Groups& groups, const Weights& weights, int experts) {
+    const u32 index = blockIdx.x + turn * gridDim.x;
+    const u32 count = groups.count;
+    group = uniform(index % count);
+    top = uniform(index / count * kRows);
+    if (top >= weights.rows) return;
+    const int expert = uniform(groups.experts[group]);
+    rows = expert == experts ? 0 : min(kRows, int(weights.rows - top));
+    first_row = i64(expert) * weights.rows + top;
   }
 };
 
 // The same through experts. Blocks stay, and take turns at the rows of each group.
-template <class T, int kTokens, int kWarps, int kTiles, int kResident, bool kOnce, class Epilogue>
+template <class T, int kTokens, int kWarps, int kTiles, int kResident, bool kStaged, bool kOnce,
+          class Epilogue>
 __global__ void __launch_bounds__(kWarps* kWarp, kResident)
     decode_experts(const Words<4>* x, Weights weights, AnyFloats bias, UnsortedPairs pairs,
                    Epilogue epilogue) {
   using S = Stream<T, kTokens, kWarps, kTiles, kOnce>;
+  static_assert(!kStaged);
   __shared__ Groups<kTokens> groups;
   __shared__ Meeting<S> meetings[2];  // in turn, so that each needs only one barrier
-  if (threadIdx.x == 0) prefetch_line(pairs.indices.words);
-  await_inputs();
-  if (threadIdx.x < kWarp) groups.find(pairs);
+  const auto item_of = [&](u32 turn) {
+    return Item<S::kRows>(turn, groups, weights, pairs.indices.experts);
+  };
+  if (threadIdx.x < kWarp) {
+    groups.find_early(pairs, [&] {
+      const auto first = item_of(0);
+      prefetch_rows_as_warp(weights, first.first_row, first.rows);
+    });
+  } else {
+    await_inputs();
+  }
   __syncthreads();
 
 #pragma unroll 1
   for (u32 turn = 0;; ++turn) {
-    const u32 item = blockIdx.x + turn * gridDim.x;
-    const u32 count = groups.count;
-    const int group = uniform(item % count);
-    const u32 top = uniform(item / count * S::kRows);
-    if (top >= weights.rows) return;
-    const int expert = uniform(groups.experts[group]);
-    const int rows = expert == pairs.indices.experts ? 0 : min(S::kRows, int(weights.rows - top));
-    const i64 first_row = i64(expert) * weights.rows + top;
-
+    const auto item = item_of(turn);
+    if (item.top >= weights.rows) return;
     Meeting<S>& meeting = meetings[turn % 2];
-    const auto start = S::start(weights, first_row, rows, x,
-                                [&](int token) { return groups.x_rows[group][token]; });
-    meeting.sum(start, weights.blocks, bias, first_row, rows);
-    const int y_row = meeting.token() < kTokens ? groups.y_rows[group][meeting.token()] : -1;
-    if (y_row >= 0) meeting.finish(bias, epilogue, y_row, top, weights.rows);
+    auto start = S::start(weights, item.first_row, item.rows, x,
+                          [&](int token) { return groups.x_rows[item.group][token]; });
+    // Where six blocks are planned, a seventh must not fit: shares of the work would be uneven.
+    if (kResident != 6) start.sum_addresses();
+    meeting.sum(start, weights.blocks, Unstaged{}, bias, item.first_row, item.rows);
+    const int y_row = meeting.token() < kTokens ? groups.y_rows[item.group][meeting.token()] : -1;
+    if (y_row >= 0) meeting.finish(bias, epilogue, y_row, item.top, weights.rows);
   }
 }
 
@@ -166,11 +177,11 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResident)
 //
 // It must follow the launch that writes `hidden`. That one has waited for all else before it lets
 // this one start, so only `hidden` needs waiting for.
-template <class T, int kSlots, int kWarps, bool kOnce>
+template <class T, int kSlots, int kWarps>
 __global__ void __launch_bounds__(kSlots * kWarps * kWarp, kSlots > 4 ? 1 : 2)
     decode_and_sum(const Words<4>* hidden, Weights weights, AnyFloats bias, Indices indices,
                    AnyFloats routing_weights, T* y) {
-  using S = Stream<T, 4, kWarps, 1, kOnce>;
+  using S = Stream<T, 4, kWarps, 1, true>;
   struct Slot {
     typename S::Partial partial;
     float biases[kTileRows];
@@ -186,8 +197,9 @@ __global__ void __launch_bounds__(kSlots * kWarps * kWarp, kSlots > 4 ? 1 : 2)
   const i64 first_row = i64(expert) * weights.rows + top;
 
   S stream;
-  const auto start =
+  auto start =
       S::start(weights, first_row, rows, hidden, [&](int token) { return token ? -1 : pair; });
+  start.sum_addresses();
   const auto while_waiting = [&] {
     if (threadIdx.x < kTileRows) {
       own.biases[threadIdx.x] = rows ? bias.at(first_row + threadIdx.x) : 0.0f;
@@ -196,7 +208,7 @@ __global__ void __launch_bounds__(kSlots * kWarps * kWarp, kSlots > 4 ? 1 : 2)
     }
     await_inputs();
   };
-  stream.run(start, weights.blocks, while_waiting);
+  stream.run(start, weights.blocks, Unstaged{}, while_waiting);
   stream.share(own.partial);
   __syncthreads();
 

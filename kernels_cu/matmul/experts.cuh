@@ -1,7 +1,7 @@
 // How tokens are sent to experts. A pair is a token and one of its slots, numbered in C order.
 #pragma once
 
-#include <common/types.cuh>
+#include <common/ptx/memory.cuh>
 
 constexpr int kMostExperts = 1024;
 
@@ -23,6 +23,11 @@ struct Indices {
     const u32* index = words + (i64(pair) << is_wide);
     const u32 low = index[0], high = index[is_wide];
     return min(low | (is_wide & (high != 0) ? ~0u : 0), u32(experts));
+  }
+
+  // May come before await_inputs.
+  DEVICE int guess_expert_of(int pair) const {
+    return min(peek(words + (i64(pair) << is_wide)), u32(experts));
   }
 };
 

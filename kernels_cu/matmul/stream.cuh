@@ -11,11 +11,10 @@
 #include <common/ptx/lines.cuh>
 #include <common/ptx/memory.cuh>
 #include <common/ptx/mma.cuh>
+#include <matmul/staging.cuh>
 #include <matmul/weights.cuh>
 
 constexpr int kTileRows = 16;
-constexpr int kStepBlocks = 4;
-constexpr int kBlockWords = 4;
 
 // One warp's sums over its steps. kOnce promises that no cache line of W is shared by two turns.
 template <class T, int kTokens, int kWarps, int kTiles, bool kOnce>
@@ -39,9 +38,16 @@ struct Stream {
   struct Place {
     const Words<4>* codes;
     const u8* scales;
-    const Words<4>* x[kOctets];  // null for a missing token
-    u32 index[2 * kTiles];       // into codes and scales, for each row
+    const Words<4>* x[kOctets];
+    bool has_token[kOctets];
+    u32 index[2 * kTiles];  // into codes and scales, for each row
     int blocks_left;
+
+    // Saves a twelfth of a step's instructions, and some registers.
+    DEVICE void sum_addresses() {
+      codes = summed_once(codes);
+      scales = summed_once(scales);
+    }
 
     // Past the end of K, weights stay whatever they were, and activations are zeros.
     DEVICE void load_weights(Step& step, int ahead) const {
@@ -59,7 +65,7 @@ struct Stream {
 #pragma unroll
       for (int i = 0; i < kOctets * kPartWords; ++i) {
         const int octet = i / kPartWords, word = i % kPartWords;
-        const bool present = x[octet] && blocks_left > ahead * kStride;
+        const bool present = has_token[octet] && blocks_left > ahead * kStride;
         step.x[octet][word] = present ? x[octet][ahead * kStride * kBlockWords + word] : Words<4>{};
       }
     }
@@ -68,7 +74,7 @@ struct Stream {
       blocks_left -= steps * kStride;
 #pragma unroll
       for (const Words<4>*& row : x) {
-        if (row) row += steps * kStride * kBlockWords;
+        row += steps * kStride * kBlockWords;
       }
 #pragma unroll
       for (u32& row : index) {
@@ -76,10 +82,12 @@ struct Stream {
       }
     }
 
-    // Whether any lane of the warp has a block there.
-    DEVICE bool has(int ahead) const {
-      return blocks_left + lane_index() % kStepBlocks > ahead * kStride;
+    DEVICE int blocks_left_in_warp(int ahead) const {
+      return blocks_left + lane_index() % kStepBlocks - ahead * kStride;
     }
+
+    // Whether any lane of the warp has a block there.
+    DEVICE bool has(int ahead) const { return blocks_left_in_warp(ahead) > 0; }
   };
 
   // Where the warps' sums meet, in shared memory.
@@ -121,7 +129,8 @@ struct Stream {
     for (int octet = 0; octet < kOctets; ++octet) {
       const i64 row = x_row(8 * octet + column / kParts);
       const i64 in_x = (row * weights.blocks + block) * kBlockWords + column % kParts * kPartWords;
-      place.x[octet] = row < 0 ? nullptr : x + in_x;
+      place.x[octet] = x + in_x;
+      place.has_token[octet] = row >= 0;
     }
     place.blocks_left = rows ? weights.blocks - block : -kStepBlocks;
 #pragma unroll
@@ -188,7 +197,7 @@ struct Stream {
     const bool in_block = lane_index() % kStepBlocks == block;
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      if (in_block && place.x[octet]) step.x[octet][0] = place.x[octet][word];
+      if (in_block && place.has_token[octet]) step.x[octet][0] = place.x[octet][word];
     }
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -237,7 +246,8 @@ struct Stream {
 
   // Each step is loaded while the one before it is multiplied.
   template <class BeforeX>
-  DEVICE void add_in_turn(Place& place, BeforeX before_x) {
+  DEVICE void add_in_turn(Place& place, Unstaged, BeforeX before_x) {
+    static_assert(kOctets == 1, "two octets of x would leave no registers to load ahead");
     const auto turn = [&](const Step& now, Step& next, int ahead) {
       // A warp's loads share one counter, so it must wait for these before it starts more.
       RowFactors factors;
@@ -262,36 +272,60 @@ struct Stream {
     }
   }
 
-  // Two octets of x leave no registers for that, and are planned for two steps a warp at most.
-  template <class BeforeX>
-  DEVICE void add_in_pairs(Place& place, BeforeX before_x) {
-#pragma unroll 1
-    do {
-      Step steps[2] = {blank_step(), blank_step()};
-      place.load_weights(steps[0], 0);
-      place.load_weights(steps[1], 1);
-      before_x();
+  DEVICE void add_staged_step(Step& step, const RowFactors& factors,
+                              const Staging<kTokens>& staging, int slot) {
+    static_assert(kParts == 1);
+    await_copies<1>();
+    __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (i > 0 && !place.has(i)) break;
-        place.load_x(steps[i], i);
-        __syncwarp();
-        RowFactors factors;
-        find_factors(factors, steps[i]);
-        add_step(steps[i], factors);
+    for (int word = 0; word < kBlockWords; ++word) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        step.x[octet][word] = staging.read(slot, octet, word);
       }
-      place.advance(2);
-    } while (place.has(0));
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        multiply_word(sums[tile], step, tile, word, factors);
+      }
+    }
+    __syncwarp();
   }
 
-  // `before_x` is called at least once, with the first weights on their way and x not yet read.
+  // The same, with x copied two steps ahead.
   template <class BeforeX>
-  DEVICE void run(Place place, int blocks, BeforeX before_x) {
-    if constexpr (kOctets == 1) {
-      add_in_turn(place, before_x);
-    } else {
-      add_in_pairs(place, before_x);
+  DEVICE void add_in_turn(Place& place, const Staging<kTokens>& staging, BeforeX before_x) {
+    const auto stage = [&](int ahead) {
+      if (place.has(ahead)) staging.start(ahead % 2, place.blocks_left_in_warp(ahead));
+      commit_copies();
+    };
+    const auto turn = [&](Step& now, Step& next, int ahead) {
+      RowFactors factors;
+      find_factors(factors, now);
+      const bool goes_on = place.has(ahead);
+      if (goes_on) {
+        place.load_weights(next, ahead);
+        __syncwarp();
+      }
+      add_staged_step(now, factors, staging, ahead - 1);
+      stage(ahead + 1);
+      return goes_on;
+    };
+    Step even = blank_step(), odd = blank_step();
+    place.load_weights(even, 0);
+    before_x();
+    if (!place.has(0)) return;
+    stage(0);
+    stage(1);
+#pragma unroll 1
+    while (turn(even, odd, 1) && turn(odd, even, 2)) {
+      place.advance(2);
     }
+  }
+
+  // `before_x` is called once, with the first weights on their way and x not yet read.
+  template <class Feed, class BeforeX>
+  DEVICE void run(Place place, int blocks, const Feed& feed, BeforeX before_x) {
+    add_in_turn(place, feed, before_x);
     if (__ballot_sync(kAllLanes, left_some_out)) {
       place.advance((place.blocks_left - (blocks - first_block())) / kStride);  // back to the start
       add_the_rest(place);

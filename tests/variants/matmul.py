@@ -23,10 +23,24 @@ TILINGS = [
     for architecture in [family[turn % len(family)]]
 ]
 PLANNED = [
-    *pairwise(architecture=ARCHITECTURES, dtype=HALF_DTYPES, shape=[(1, 5760), (8, 28672)]),
+    *pairwise(
+        architecture=ARCHITECTURES, dtype=HALF_DTYPES, shape=[(1, 5760), (8, 28672), (8, 4096)]
+    ),
     *(
         {"architecture": HOPPER, "dtype": HALF_DTYPES[turn % 2], "shape": shape}
-        for turn, shape in enumerate([(1, 4096), (16, 4096), (8, 4096), (1, 28672), (4096, 4096)])
+        for turn, shape in enumerate(
+            [
+                (1, 4096),
+                (16, 4096),
+                (8, 4096),
+                (1, 28672),
+                (4096, 4096),
+                (16, 1024),
+                (16, 5760),
+                (8, 5760),
+                (1, 1024),
+            ]
+        )
     ),
 ]
 EXPERTS = [

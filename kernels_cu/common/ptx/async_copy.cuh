@@ -12,6 +12,17 @@ DEVICE void copy_async(void* target, const void* source, bool present) {
                : "memory");
 }
 
+// Makes a batch of this thread's copy_async calls since the last.
+DEVICE void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's batches but the latest kPending.
+template <int kPending>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Keeps the barrier's phase from ending until this thread's copy_async calls have landed.
 DEVICE void tie_copies_to(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))

@@ -22,6 +22,22 @@ DEVICE Words<4> load_once(const void* address) {
   return loaded;
 }
 
+// The same pointer to global memory. The compiler would rather add up its parts at each use.
+template <class T>
+DEVICE const T* summed_once(const T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// A word that the kernel before may be writing. It stays out of L1, so this may come before
+// await_inputs, but it is only a guess.
+DEVICE u32 peek(const u32* address) {
+  u32 word;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(address));
+  return word;
+}
+
 // Starts bringing 16-byte units into L2. L2 is coherent, so this may come before await_inputs.
 DEVICE void prefetch_to_l2(const void* address, u32 bytes) {
 #if CQ_ARCH >= 90

@@ -6,6 +6,10 @@ inline void copy_async(void* target, const void* source, bool present) {
   *static_cast<Words<4>*>(target) = present ? *static_cast<const Words<4>*>(source) : Words<4>{};
 }
 
+template <int kPending>
+void await_copies() {}
+
+inline void commit_copies() {}
 inline void tie_copies_to(Barrier&) {}
 inline void prefetch_line(const void*) {}
 inline void fence_async_proxy() {}
