@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _SORT_THREADS = 1024
 _SUMMED_SLOTS = 8  # the most that decode_and_sum takes
+_EVEN_TURNS = 4
 _TILE_ROWS = 16
 _TILE_WORDS = 4  # of a TokenTile
 
@@ -69,9 +70,10 @@ class _Router:
         if isinstance(tiling, DecodeTiling):
             pairs = struct("UnsortedPairs", indices=self.indices, slots=slots)
             most = self._pairs * ceil_div(problem.outputs, tiling.outputs)
-            # If no two pairs share an expert, every block then takes as many turns.
-            turns = ceil_div(most, self._plan.device.multiprocessors * tiling.resident)
-            blocks = ceil_div(most, turns)
+            blocks = self._plan.device.multiprocessors * tiling.resident
+            if most <= _EVEN_TURNS * blocks:
+                # So few pairs seldom share an expert, and every block then takes as many turns.
+                blocks = ceil_div(most, ceil_div(most, blocks))
             decode(self._plan, "decode_experts", tiling, blocks, x, weights, pairs, epilogue)
             return
         if not self.has_sorted:

@@ -50,7 +50,7 @@ struct Meeting {
 };
 
 constexpr int kLineBytes = 128;
-constexpr int kPrefetchedBytes = 4 * kLineBytes;  // of a row; more is slower
+constexpr int kPrefetchedBytes = 3 * kLineBytes;  // of a row; more is slower
 
 // Brings the start of each row into L2 while the kernel before this one drains.
 DEVICE void prefetch_rows(const Weights& weights, int first_row, int rows) {
