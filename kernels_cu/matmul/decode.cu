@@ -3,7 +3,8 @@
 // Layout:   x is [M, K], W is [experts, N, K/2] bytes with [experts, N, K/32] scale bytes, and y is
 //           [M, N].
 // Threads:  a block takes 16 * kTiles rows of W and up to kTokens tokens. Its warps divide K
-//           (stream.cuh), and then a thread finishes two rows for one token.
+//           (stream.cuh), and then a thread finishes two rows for one token. With kStaged, x
+//           comes through shared memory (staging.cuh).
 // Needs:    x and W aligned to 16 bytes.
 #include <common/ptx/async_copy.cuh>
 #include <matmul/epilogue.cuh>
