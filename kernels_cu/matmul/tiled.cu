@@ -58,10 +58,15 @@ struct Finisher {
     if (!kHasSpareRegisters) load_biases_and_rows();
 
     const int count = output < shape.outputs ? work.tokens.count : 0;
+    float addends[C::kRun];
+#pragma unroll
+    for (int i = 0; i < C::kRun; ++i) {
+      addends[i] = bias.convert(biases[i]);
+    }
     const auto store = [&](int token, int row, float (&values)[C::kRun]) {
 #pragma unroll
       for (int i = 0; i < C::kRun; ++i) {
-        values[i] = exact_add(values[i], bias.convert(biases[i]));
+        values[i] = exact_add(values[i], addends[i]);
       }
       if (token < count) epilogue.store(row, output, shape.outputs, values);
     };
