@@ -32,18 +32,18 @@ DEVICE u32 cluster_max(u32 peak, int rank, int blocks) {
 }
 
 template <class Source, class Sink, bool kAligned, int kHeld, int kThreadLimit, bool kSpread>
-__global__ void __launch_bounds__(kThreadLimit) rows(Source source, Sink sink, RowsShape shape) {
+__global__ void __launch_bounds__(kThreadLimit, kLeastBlocks<1>)
+    rows(Source source, Sink sink, RowsShape shape) {
   const int rank = kSpread ? blockIdx.x % shape.cluster : 0;
   const i64 segment =
       kSpread ? blockIdx.x / shape.cluster : i64(blockIdx.x) * blockDim.y + threadIdx.y;
   const i64 row = shape.segments_per_row.quotient(segment);
   const i64 start = (segment - row * shape.segments_per_row.divisor) * shape.length;
   const bool row_exists = row < shape.rows;
-  const int length = row_exists ? min(shape.width - start, i64(shape.length)) : 0;
   const auto locate = [&](int i) {
-    const u32 offset = ((rank * kHeld + i) * blockDim.x + threadIdx.x) * kVector;
-    const int count = fragment_at<kAligned, u32>(0, offset, length, true).count;
-    return Fragment{row, start + offset, row * shape.width + start + offset, count, kAligned};
+    const int offset = ((rank * kHeld + i) * blockDim.x + threadIdx.x) * kVector;
+    const bool inside = row_exists && offset < shape.length;
+    return fragment_at<kAligned>(row, start + offset, shape.width, inside);
   };
   if constexpr (kSpread) cluster_arrive();
   await_inputs();

@@ -42,11 +42,8 @@ struct TransposedPatch {
   DEVICE Vector<T>& at(int row, int fragment) { return fragments[row][fragment ^ row / kVector]; }
 };
 
-// Left to choose for other GPUs, the compiler spills in order to fit one more block.
-constexpr int kLeastBlocks = CQ_ARCH == 90 ? 0 : 2;
-
 template <class Source, class Sink, bool kAligned, bool kReturns>
-__global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads, kLeastBlocks)
+__global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads, kLeastBlocks<2>)
     transpose(Source source, Sink sink, BatchShape shape) {
   using T = typename Source::Value;
   constexpr int kRowsAtOnce = TransposePatch<T>::kThreads / kSquaresDown;
