@@ -21,8 +21,16 @@ CASES = pairwise(
     options=_QUANTIZERS,
     architecture=ARCHITECTURES,
     dtype=DTYPES,
-    layout=[((65537, 65536), -1), ((513, 4099), -1), ((512, 4096), 0)],
+    layout=[((512, 65536), -1), ((513, 4099), -1), ((512, 4096), 0)],
     op=["quantize", "dequantize", "fake_quantize"],
+)
+# Past 2^32 values, where indices take 64 bits.
+CASES += pairwise(
+    options=_QUANTIZERS[:1],
+    architecture=ARCHITECTURES,
+    dtype=DTYPES[:1],
+    layout=[((65537, 65536), -1), ((65537, 65539), -1)],
+    op=["quantize", "dequantize"],
 )
 
 
