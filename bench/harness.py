@@ -118,7 +118,7 @@ def _make_room() -> None:
 
 
 def _cool_down(case: Case) -> None:
-    """A long product lowers the clocks, and whatever is timed next must not pay for that."""
+    """A long product slows whatever is timed next, probably through the GPU's power limit."""
     if case.flops > LONG_PRODUCT_FLOPS:
         time.sleep(SETTLING_SECONDS)
 
