@@ -13,7 +13,7 @@ import cupy
 
 import cuquant as cq
 from bench.harness import normal
-from cuquant.arrays import FLOAT32
+from cuquant.core.arrays import FLOAT32
 
 CALLS = 500  # too few to fill the launch queue
 ROUNDS = 15

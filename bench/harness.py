@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.core.arrays import BFLOAT16, FLOAT32, Array, DType, Shape
 from cuquant.cuda import timing
 
 PEAK_FLOPS = 800e12  # what cuBLAS reaches in bfloat16 on an H100

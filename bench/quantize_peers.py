@@ -8,7 +8,7 @@ import cupy
 
 import cuquant as cq
 from bench.harness import Peer, compiled
-from cuquant.formats import FORMATS, MX_BLOCK, Block
+from cuquant.core.formats import FORMATS, MX_BLOCK, Block
 
 NF4_BLOCK = 64
 _E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)

@@ -5,7 +5,7 @@ reference that gives the same answer.
 """
 
 from cuquant.checkpoints import load, save
-from cuquant.delayed import DelayedScaling
+from cuquant.core import __version__ as __version__
 from cuquant.ops.activation_gradients import (
     clamped_swiglu_backward,
     geglu_backward,
@@ -40,10 +40,9 @@ from cuquant.ops.moe import mxfp4_moe, mxfp4_moe_matmul
 from cuquant.ops.prune import prune
 from cuquant.ops.quantization import dequantize, fake_quantize, quantize, swizzle_scales
 from cuquant.ops.softmax import softmax, softmax_backward
-from cuquant.quantized import QuantizedArray
-from cuquant.quantizer import Quantizer
-
-__version__ = "0.1.0"
+from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.delayed import DelayedScaling
+from cuquant.quantized.quantizer import Quantizer
 
 __all__ = [
     "DelayedScaling",

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64
+from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64
 from tests.helpers import assert_within, host, normal, ulp
 
 # Each public name, with the options that select another formula.

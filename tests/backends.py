@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from cuquant import QuantizedArray
-from cuquant.arrays import UINT8, VECTOR_BYTES
+from cuquant.core.arrays import UINT8, VECTOR_BYTES
 from cuquant.interop import gpu_kind
 from cuquant.interop.numpy_arrays import layout_of
 from tests.simulator import SIMULATED, Allocation, SimulatedArray

@@ -5,9 +5,9 @@ import random
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cuquant.interop import to_host as host
-from cuquant.quantized import PART_NAMES
+from cuquant.quantized.array import PART_NAMES
 
 DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
 HALF_DTYPES = (FLOAT16, BFLOAT16)

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import FLOAT64
-from cuquant.cuda import matmul_tilings
+from cuquant.core.arrays import FLOAT64
+from cuquant.cuda.matmul import tilings as matmul_tilings
 from cuquant.interop import gpu_kind
 from tests.helpers import assert_within, ulp
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
 from cuquant.interop import call
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from tests.backends import BACKENDS

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from cuquant.arrays import Spec
+from cuquant.core.arrays import Spec
 from cuquant.cuda.plan import Device
 from cuquant.interop import KINDS
 from cuquant.interop.gpu_kind import GpuKind

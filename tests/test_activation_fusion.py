@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.cuda.drivers import MAX_CLUSTER, MAX_THREADS, TEAM_THREADS, VECTOR
 from tests.activations import GATED, NAMES, operands, result_shape, run
 from tests.helpers import DTYPES, assert_same_bits, assert_same_parts, case_id, host, pairwise

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cuquant.cuda import activations as planner
 from tests.activations import (
     GATED,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.reference.elements import NF4_VALUES
 from tests.checkpoint_files import E4M3, E5M2, write, write_folder, write_gguf
 from tests.helpers import assert_same_bits, host, normal

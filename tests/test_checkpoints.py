@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.checkpoints import safetensors_file
 from cuquant.cli import main
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from tests.checkpoint_files import E4M3, LFS_POINTER, write, write_folder, write_gguf
 from tests.helpers import DTYPES, assert_same_bits, assert_same_parts, normal, varied, views_of
 from tests.quantizers import QUANTIZERS, quantizer

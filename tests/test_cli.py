@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16
 from cuquant.cli import demo, main
+from cuquant.core.arrays import BFLOAT16
 from tests.checkpoint_files import gpt_oss_experts, write
 
 

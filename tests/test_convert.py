@@ -12,9 +12,9 @@ import scipy.linalg
 from safetensors.numpy import load_file
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cuquant.cli import main, selection, weights, writing
-from cuquant.formats import FORMATS
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuquant.core.formats import FORMATS
 from tests.backends import has_gpu
 from tests.checkpoint_files import E4M3, EXPERTS, gpt_oss_experts, write, write_folder, write_gguf
 from tests.helpers import assert_same_bits, assert_same_parts, normal, varied

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import FLOAT32
+from cuquant.core.arrays import FLOAT32
 from tests.helpers import assert_same_bits, assert_same_parts, case_id, host, normal
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT32
 from cuquant.interop import call
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from tests.helpers import assert_same_bits, assert_within, normal

@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
 from cuquant.cuda import hadamard_tiles
 from tests.helpers import (
     DTYPES,

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT32
-from cuquant.formats import FORMATS
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT32
+from cuquant.core.formats import FORMATS
 from cuquant.reference.elements import NF4_MIDPOINTS, NF4_VALUES
 from tests.helpers import assert_same_bits, assert_same_parts, case_id, host, normal
 from tests.quantizers import QUANTIZERS, quantizer

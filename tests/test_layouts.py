@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, UINT8
+from cuquant.core.arrays import BFLOAT16, FLOAT32, UINT8
 from tests.helpers import (
     assert_same_bits,
     assert_same_parts,

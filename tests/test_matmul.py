@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from tests.helpers import (
     DTYPES,
     HALF_DTYPES,

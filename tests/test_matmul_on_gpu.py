@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
 from tests.helpers import assert_same_bits, normal
 from tests.products import assert_gpu_product, gpu_weight
 

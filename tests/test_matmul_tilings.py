@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
-from cuquant.cuda import matmul_tilings
-from cuquant.cuda.matmul_tilings import DecodeTiling, Problem
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
+from cuquant.cuda.matmul import tilings as matmul_tilings
+from cuquant.cuda.matmul.tilings import DecodeTiling, Problem
 from tests.helpers import assert_same_bits, case_id, host, normal
 from tests.products import check_product, forced, random_weight
 from tests.sketch import DEVICES, H100, SMALL_GPU, Planner

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32
-from cuquant.cuda import drivers, routing
-from cuquant.formats import E2M1, FORMATS, MX_RULES, Format
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
+from cuquant.core.formats import E2M1, FORMATS, MX_RULES, Format
+from cuquant.cuda import drivers, fusion
 from tests.helpers import (
     DTYPES,
     HALF_DTYPES,
@@ -144,7 +144,7 @@ def test_rows_on_both_sides_of_each_threshold(any_kernels, width):
         check(any_kernels, x, cq.Quantizer("fp8_e4m3", block="row"), False)
 
 
-@pytest.mark.parametrize("size", [routing.ONE_BLOCK_VALUES, routing.ONE_BLOCK_VALUES + 16])
+@pytest.mark.parametrize("size", [fusion.ONE_BLOCK_VALUES, fusion.ONE_BLOCK_VALUES + 16])
 @pytest.mark.parametrize("name", ["int8", "nvfp4"])
 def test_tensors_on_both_sides_of_one_block(kernels, name, size):
     check(kernels, varied((size // 16, 16)), cq.Quantizer(name))

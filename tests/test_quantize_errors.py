@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, UINT8
+from cuquant.core.arrays import BFLOAT16, FLOAT32, UINT8
 from tests.helpers import case_id
 from tests.sketch import Planner
 

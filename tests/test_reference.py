@@ -6,7 +6,7 @@ import pytest
 from gfloat import formats
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64
+from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64
 from cuquant.reference.elements import NF4_VALUES, philox
 from tests.helpers import HALF_DTYPES, assert_same_bits, every_value, varied
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, UINT8
+from cuquant.core.arrays import BFLOAT16, UINT8
 from cuquant.cuda import sources
 from tests.helpers import assert_same_bits, varied
 from tests.sketch import Planner

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16
+from cuquant.core.arrays import BFLOAT16
 from tests.helpers import assert_same_bits, normal
 from tests.transforms import assert_hadamard, assert_softmax, assert_softmax_backward, random_signs
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cuquant.arrays import FLOAT32, UINT32, Spec
+from cuquant.core.arrays import FLOAT32, UINT32, Spec
+from cuquant.core.op import Op, Operand
 from cuquant.cuda.plan import Kernel
 from cuquant.interop import call
-from cuquant.op import Op, Operand
 from tests import simulator
 from tests.backends import Simulator
 from tests.helpers import host

@@ -5,7 +5,7 @@ import scipy.linalg
 import scipy.special
 
 import cuquant as cq
-from cuquant.arrays import FLOAT32, FLOAT64, next_power_of_two
+from cuquant.core.arrays import FLOAT32, FLOAT64, next_power_of_two
 from tests.helpers import assert_same_parts, assert_within, host, ulp
 from tests.sketch import H100, Planner
 

@@ -11,8 +11,8 @@ import numpy as np
 import cuquant as cq
 from bench.cases.quantize import stored_bytes
 from bench.harness import Case, Peer, assert_close, compiled, eager, normal, values_of
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
-from cuquant.formats import MX_BLOCK
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.core.formats import MX_BLOCK
 
 SHAPE = (8192, 28672)  # of x
 EXPERTS_SHAPE = (32768, 5760)  # gpt-oss's, for 8192 tokens

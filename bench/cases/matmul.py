@@ -9,7 +9,7 @@ import cupy
 
 import cuquant as cq
 from bench.harness import Case, Peer, assert_close, ends, normal
-from cuquant.arrays import BFLOAT16, FLOAT16, Array, DType
+from cuquant.core.arrays import BFLOAT16, FLOAT16, Array, DType
 
 # Targets in microseconds, by (N, K) and M.
 TARGETS: dict[tuple[int, int], dict[int, float]] = {

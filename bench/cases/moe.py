@@ -10,7 +10,7 @@ import numpy as np
 import cuquant as cq
 from bench.cases.matmul import dense_weight, humming_layer, random_weight
 from bench.harness import Case, Peer, assert_close, normal
-from cuquant.arrays import FLOAT32, INT32, Array
+from cuquant.core.arrays import FLOAT32, INT32, Array
 
 EXPERTS, SLOTS, WIDTH = 32, 4, 2880
 TARGETS = {1: 16, 16: 95, 256: 145, 4096: 950}  # microseconds, by tokens

@@ -11,8 +11,8 @@ import numpy as np
 import cuquant as cq
 from bench import quantize_peers
 from bench.harness import Case, assert_close, ends, normal, values_of
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
-from cuquant.formats import FORMATS
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.core.formats import FORMATS
 
 SHAPE = (16384, 8192)
 

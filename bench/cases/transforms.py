@@ -11,7 +11,7 @@ import numpy as np
 import cuquant as cq
 from bench.cases.quantize import stored_bytes
 from bench.harness import Case, Peer, assert_close, compiled, eager, normal, values_of
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
 
 VALUES = 2**27
 MATRIX = (16384, 8192)

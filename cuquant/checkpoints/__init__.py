@@ -5,11 +5,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from cuquant import checks
 from cuquant.checkpoints import native
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.safetensors_file import write_safetensors
 from cuquant.checkpoints.staging import staged
+from cuquant.core import checks
 
 __all__ = ["load", "save"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, UINT8, ceil_div
 from cuquant.checkpoints.folders import json_object
 from cuquant.checkpoints.stored import Entry, Parts, present
-from cuquant.quantized import QuantizedArray
+from cuquant.core.arrays import FLOAT32, UINT8, ceil_div
+from cuquant.quantized.array import QuantizedArray
 from cuquant.reference.elements import NF4_VALUES
 
 STATE = ".quant_state.bitsandbytes__"  # then the name of the code book

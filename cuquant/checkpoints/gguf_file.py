@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, Spec
 from cuquant.checkpoints.stored import Entry, File, Stored, refusal
-from cuquant.formats import E2M1
-from cuquant.quantized import QuantizedArray
+from cuquant.core.arrays import BFLOAT16, Spec
+from cuquant.core.formats import E2M1
+from cuquant.quantized.array import QuantizedArray
 from cuquant.reference import elements
 
 try:

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from cuquant.arrays import FLOAT64, UINT8, VALUE_DTYPES
 from cuquant.checkpoints import bitsandbytes, scaled
 from cuquant.checkpoints.stored import Entry, Parts, Stored, present, refusal
-from cuquant.quantized import QuantizedArray
+from cuquant.core.arrays import FLOAT64, UINT8, VALUE_DTYPES
+from cuquant.quantized.array import QuantizedArray
 
 GPT_OSS = "gpt-oss"
 GPT_OSS_BLOCK_BYTES = 16

@@ -11,7 +11,7 @@ from cuquant.checkpoints.folders import json_object
 from cuquant.checkpoints.safetensors_file import DTYPES, METADATA
 from cuquant.checkpoints.stored import Entry, File, Parts
 from cuquant.interop import as_array, to_host
-from cuquant.quantized import PART_NAMES, QuantizedArray
+from cuquant.quantized.array import PART_NAMES, QuantizedArray
 
 LAYOUT = "cuquant"
 VERSION = "1"

@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from cuquant.arrays import BFLOAT16, DType, Spec
 from cuquant.checkpoints.stored import File, Stored, refusal
+from cuquant.core.arrays import BFLOAT16, DType, Spec
 
 LENGTH_BYTES = 8  # of the header's length, which opens the file
 METADATA = "__metadata__"

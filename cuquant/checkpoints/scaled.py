@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, FLOAT64, INT8, UINT8, VALUE_DTYPES, Shape, ceil_div
 from cuquant.checkpoints.safetensors_file import FP8_DTYPES
 from cuquant.checkpoints.stored import Entry, Parts, Stored, present
-from cuquant.formats import E4M3, E5M2, RUN_LENGTHS, Block
-from cuquant.quantized import QuantizedArray
+from cuquant.core.arrays import FLOAT32, FLOAT64, INT8, UINT8, VALUE_DTYPES, Shape, ceil_div
+from cuquant.core.formats import E4M3, E5M2, RUN_LENGTHS, Block
+from cuquant.quantized.array import QuantizedArray
 
 DEFAULT_TILE = (128, 128)
 E8M0 = FP8_DTYPES["F8_E8M0"]

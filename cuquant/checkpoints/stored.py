@@ -6,8 +6,8 @@ from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from cuquant.arrays import DType, Shape, Spec
-from cuquant.quantized import QuantizedArray
+from cuquant.core.arrays import DType, Shape, Spec
+from cuquant.quantized.array import QuantizedArray
 
 Tensor: TypeAlias = QuantizedArray | np.ndarray
 

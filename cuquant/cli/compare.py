@@ -11,7 +11,7 @@ from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.stored import Entry
 from cuquant.cli import devices, gpt_oss, selection, text
 from cuquant.cli.weights import Tally, Weight
-from cuquant.formats import FORMATS, RUN_LENGTHS, Block
+from cuquant.core.formats import FORMATS, RUN_LENGTHS, Block
 
 # Beside each format's default block: the others that models are published with.
 OTHER_BLOCKS: dict[str, tuple[Block, ...]] = {"int8": ("row",), "fp8_e4m3": ("row", (128, 128))}

@@ -13,7 +13,7 @@ from cuquant.checkpoints.staging import staged, staged_contents
 from cuquant.checkpoints.stored import Entry, Tensor
 from cuquant.cli import devices, gpt_oss, selection, text, writing
 from cuquant.cli.weights import Tally, Weight
-from cuquant.formats import FORMATS, Block
+from cuquant.core.formats import FORMATS, Block
 
 UNPACKED = "bfloat16"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from cuquant.arrays import BFLOAT16, Array
+from cuquant.core.arrays import BFLOAT16, Array
 from cuquant.cuda.runtime import cupy
 
 AS_IS, TRANSPOSED = 0, 1  # cublasOperation_t

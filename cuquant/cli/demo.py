@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.cli import gpt_oss, selection, text
 from cuquant.cli.devices import Gpu, find_gpu
-from cuquant.formats import MX_BLOCK
+from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
+from cuquant.core.formats import MX_BLOCK
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)

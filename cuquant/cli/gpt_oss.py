@@ -8,8 +8,8 @@ import numpy as np
 from cuquant.checkpoints import layouts, native
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.stored import Entry, Tensor
-from cuquant.formats import MX_BLOCK
-from cuquant.quantized import QuantizedArray
+from cuquant.core.formats import MX_BLOCK
+from cuquant.quantized.array import QuantizedArray
 
 MARK = {"cuquant_model": "gpt-oss"}  # metadata, for files that have no config.json beside them
 

@@ -7,7 +7,7 @@ from importlib import metadata
 import cuquant
 from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
-from cuquant.cuda.matmul_tilings import HOPPER
+from cuquant.cuda.matmul.tilings import HOPPER
 
 PACKAGES = (
     *("numpy", "ml_dtypes", "safetensors"),

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from cuquant.arrays import VALUE_DTYPES
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.stored import Entry
+from cuquant.core.arrays import VALUE_DTYPES
 
 SHORTEST_ROW = 16  # shorter ones are convolution kernels and the like
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, Spec, ceil_div, round_up
 from cuquant.checkpoints.stored import Tensor
-from cuquant.checks import blame
-from cuquant.formats import TILE_SIDES
+from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, Spec, ceil_div, round_up
+from cuquant.core.checks import blame
+from cuquant.core.formats import TILE_SIDES
 from cuquant.interop import to_host
 
 HOST_SLAB_VALUES = 2**19

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from cuquant.arrays import FLOAT32, ceil_div
-from cuquant.checks import axis_index
-from cuquant.cuda import drivers, routing
+from cuquant.core.arrays import FLOAT32, ceil_div
+from cuquant.core.checks import axis_index
+from cuquant.core.formulas import FUNCTIONS, Activation, Clamp
+from cuquant.cuda import drivers, fusion
 from cuquant.cuda.drivers import VECTOR, Source, vector_words
+from cuquant.cuda.fusion import Target
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
-from cuquant.cuda.routing import Target
 from cuquant.cuda.sinks import Quantization
-from cuquant.formulas import FUNCTIONS, Activation, Clamp
 
 SUM_LANES = 16  # RowScaleWithGradient::kLanes
 SUM_CHUNK = 1024  # partial sums that one warp adds up
@@ -73,7 +73,7 @@ def forward(
         parts = {"gate": gating.gate, "layout": gating.layout, "rows": rows}
         source = struct("Gated", x.dtype, *parts.values(), x=x, **parts)
         words = gating.words
-    routing.emit(plan, Source(source, y.spec, words, flat, header="activations/forward.cuh"), y)
+    fusion.emit(plan, Source(source, y.spec, words, flat, header="activations/forward.cuh"), y)
 
 
 def backward(
@@ -98,12 +98,12 @@ def backward(
         if dense is not None:
             both = struct("AlsoStored", source.struct, source=source.struct, array=dense)
             source = replace(source, struct=both)
-        routing.emit(plan, source, dx)
+        fusion.emit(plan, source, dx)
     elif dense is not None:
         _store(plan, source, gating, dense)
-        routing.emit(plan, drivers.load(dense), dx)
+        fusion.emit(plan, drivers.load(dense), dx)
     else:
-        with routing.dense_values(plan, dx) as values:
+        with fusion.dense_values(plan, dx) as values:
             _store(plan, source, gating, values)
 
     if sums and scale_grad:
@@ -146,7 +146,7 @@ def _store(plan: Plan, source: Source, gating: _Gating | None, dx: Buffer) -> No
         sink = struct("StoreBrokenRuns", dx.dtype, array=dx, runs=gating.layout)
         drivers.stream(plan, source, sink)
     else:
-        routing.emit(plan, source, dx)
+        fusion.emit(plan, source, dx)
 
 
 def _sums_for(plan: Plan, totals: Buffer, count: int, per_row: int) -> Buffer:

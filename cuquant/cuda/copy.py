@@ -2,7 +2,7 @@
 
 from math import gcd, prod
 
-from cuquant.arrays import VALUE_DTYPES, VECTOR_BYTES, Layout, Shape, ceil_div
+from cuquant.core.arrays import VALUE_DTYPES, VECTOR_BYTES, Layout, Shape, ceil_div
 from cuquant.cuda import drivers
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import Plan, kernel

@@ -1,12 +1,8 @@
 """Plans the upkeep of a `DelayedScaling`'s state."""
 
-from typing import TYPE_CHECKING
-
+from cuquant.core.options import Update
 from cuquant.cuda.params import Buffer
 from cuquant.cuda.plan import WARP, Plan, kernel
-
-if TYPE_CHECKING:
-    from cuquant.delayed import Update
 
 THREADS = 1024
 _FILE = "quantize/delayed.cu"
@@ -16,7 +12,7 @@ def start(plan: Plan, length: int, x: Buffer, multiplier: Buffer, history: Buffe
     plan.launch(kernel(_FILE, "start_delayed"), 1, THREADS, multiplier, history, length)
 
 
-def update(plan: Plan, options: "Update", multiplier: Buffer, history: Buffer) -> None:
+def update(plan: Plan, options: Update, multiplier: Buffer, history: Buffer) -> None:
     updater = kernel(_FILE, "update_delayed")
     plan.launch(updater, 1, THREADS, multiplier, history, history.size, *options)
 

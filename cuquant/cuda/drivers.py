@@ -5,7 +5,16 @@ from math import prod
 
 import numpy as np
 
-from cuquant.arrays import INT64, UINT32, DType, Shape, Spec, ceil_div, next_power_of_two, round_up
+from cuquant.core.arrays import (
+    INT64,
+    UINT32,
+    DType,
+    Shape,
+    Spec,
+    ceil_div,
+    next_power_of_two,
+    round_up,
+)
 from cuquant.cuda import slots
 from cuquant.cuda.params import Buffer, Derived, Struct, TemplateArgument, divider, instance, struct
 from cuquant.cuda.plan import WARP, Device, Kernel, Plan, matrix_of

@@ -1,6 +1,6 @@
 """Plans the sums in the gradients of an expert layer."""
 
-from cuquant.arrays import FLOAT32, ceil_div
+from cuquant.core.arrays import FLOAT32, ceil_div
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import WARP, Plan, kernel
 

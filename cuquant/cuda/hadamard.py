@@ -1,36 +1,33 @@
 """Plans hadamard. The length of a run, its axis and any quantizer pick the kernel."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from cuquant.arrays import UINT32, next_power_of_two
-from cuquant.checks import axis_index
-from cuquant.cuda import drivers, hadamard_tiles, routing, sinks, slots
+from cuquant.core.arrays import UINT32, next_power_of_two
+from cuquant.core.checks import axis_index
+from cuquant.core.options import HadamardOptions
+from cuquant.cuda import drivers, fusion, hadamard_tiles, sinks, slots
 from cuquant.cuda.drivers import PATCH_BYTES, PATCH_ROWS, VECTOR, WARP_VALUES, Source
+from cuquant.cuda.fusion import Target
 from cuquant.cuda.hadamard_factors import Factors, constant, plan_signs
 from cuquant.cuda.hadamard_tiles import Runs
 from cuquant.cuda.on_chip import around_axis, fused_sink, quantized_axis
 from cuquant.cuda.params import Buffer, Struct, struct
 from cuquant.cuda.plan import Plan
-from cuquant.cuda.routing import Target
 from cuquant.cuda.sinks import Quantization
-
-if TYPE_CHECKING:
-    from cuquant.ops.hadamard import HadamardOptions
 
 _SHORT = "hadamard/short.cuh"
 
 
 def hadamard(
     plan: Plan,
-    options: "HadamardOptions",
+    options: HadamardOptions,
     x: Buffer,
     signs: Buffer | None,
     scale: Buffer | None,
     target: Target,
 ) -> None:
     if not x.size:
-        return routing.emit(plan, drivers.load(x), target)
+        return fusion.emit(plan, drivers.load(x), target)
     outer, whole, inner = around_axis(x.shape, options.axis)
     length = options.block or whole
     runs = Runs(outer * whole // length, length, inner)
@@ -42,13 +39,13 @@ def hadamard(
     axis = axis_index(options.axis, len(x.shape)) - max(len(x.shape), 1)
     if isinstance(target, Quantization) and _fuse(plan, runs, factors, x, target, axis):
         return None
-    with routing.dense_values(plan, target) as y:
+    with fusion.dense_values(plan, target) as y:
         return _transform(plan, runs, factors, x, y)
 
 
 def _transform(plan: Plan, runs: Runs, factors: Factors, x: Buffer, y: Buffer) -> None:
     if _fits_a_warp(runs):
-        routing.emit(plan, _source(runs, factors, x), y)
+        fusion.emit(plan, _source(runs, factors, x), y)
     elif tiling := _tiling(plan, runs):
         hadamard_tiles.in_one_pass(plan, tiling, factors, x, drivers.store(y))
     elif runs.inner == 1:
@@ -86,7 +83,7 @@ def _fuse(
         return False
     if _fits_a_warp(runs):
         if fits := _drivers_keep_runs(runs.length, target):
-            routing.emit(plan, _source(runs, factors, x), target)
+            fusion.emit(plan, _source(runs, factors, x), target)
         return fits
     is_flat = runs.inner == 1 and not runs.is_padded
     tiling = _tiling(plan, runs)
@@ -116,7 +113,7 @@ def _fuse_down_columns(
         outer = struct("HadamardInto", sink, runs.bits, own, sink=sink, factors=own)
         drivers.transpose(plan, replace(drivers.load(x), header=_SHORT), outer, (axis, axis + 1))
 
-    found = routing.warp_sink(plan, target)
+    found = fusion.warp_sink(plan, target)
     if found and found[1] * VECTOR <= PATCH_ROWS:
         transpose_into(found[0])
         return True

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, UINT8, ceil_div
+from cuquant.core.arrays import FLOAT32, UINT8, ceil_div
 from cuquant.cuda.drivers import VECTOR, WARP_VALUES
 from cuquant.cuda.params import Buffer, Derived, Struct, struct
 from cuquant.cuda.plan import UPLOAD_BYTES, UPLOAD_THREADS, Plan, kernel

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cuquant.arrays import FLOAT32, DType, ceil_div
+from cuquant.core.arrays import FLOAT32, DType, ceil_div
 from cuquant.cuda import drivers
 from cuquant.cuda.drivers import VECTOR
 from cuquant.cuda.hadamard_factors import NO_SIGNS, Factors, constant

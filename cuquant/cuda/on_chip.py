@@ -4,13 +4,13 @@ from math import prod
 
 import numpy as np
 
-from cuquant.arrays import VECTOR_BYTES, Shape, ceil_div
-from cuquant.checks import axis_index
-from cuquant.cuda import routing
+from cuquant.core.arrays import VECTOR_BYTES, Shape, ceil_div
+from cuquant.core.checks import axis_index
+from cuquant.cuda import fusion
 from cuquant.cuda.drivers import VECTOR
+from cuquant.cuda.fusion import Target
 from cuquant.cuda.params import Buffer, Struct, struct
 from cuquant.cuda.plan import Plan
-from cuquant.cuda.routing import Target
 from cuquant.cuda.sinks import Quantization
 
 REGISTERS = 65536  # of a multiprocessor
@@ -45,5 +45,5 @@ def fused_sink(plan: Plan, target: Target, span: int) -> Struct | None:
     """The quantizer's sink, for a kernel whose lanes hold `span` values of a row side by side."""
     if isinstance(target, Buffer) or target.groups is not None or quantized_axis(target) != -1:
         return None
-    found = routing.warp_sink(plan, target)
+    found = fusion.warp_sink(plan, target)
     return found[0] if found and found[1] * VECTOR <= span else None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuquant.arrays import DType, Shape, Spec, round_up
+from cuquant.core.arrays import DType, Shape, Spec, round_up
 
 _C_TYPES = {
     "float64": "double",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import UINT8, DType, Shape, Spec, ceil_div, round_up
+from cuquant.core.arrays import UINT8, DType, Shape, Spec, ceil_div, round_up
 from cuquant.cuda.params import Buffer, Derived, Field, Struct, TemplateArgument, instance, struct
 
 WARP = 32

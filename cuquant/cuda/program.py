@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from cuquant.arrays import HOST, VECTOR_BYTES, Layout, Spec
-from cuquant.checks import blame
+from cuquant.core.arrays import HOST, VECTOR_BYTES, Layout, Spec
+from cuquant.core.checks import blame
+from cuquant.core.op import Op, Operand, OverlapCheck
 from cuquant.cuda import copy
 from cuquant.cuda.params import Buffer, Derived, pack_fields
 from cuquant.cuda.plan import Device, Kernel, Launch, Plan
-from cuquant.op import Op, Operand, OverlapCheck
 
 _RESULT = Operand("out", mutated=True, alignment=VECTOR_BYTES)
 

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from cuquant.arrays import Layout, Spec
+from cuquant.core.arrays import Layout, Spec
 from cuquant.cuda import copy, drivers
 from cuquant.cuda.params import Buffer, struct
 from cuquant.cuda.plan import Plan

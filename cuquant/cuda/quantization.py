@@ -1,19 +1,16 @@
 """Plans quantize, dequantize, fake_quantize and swizzle_scales."""
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from cuquant.arrays import Spec, ceil_div
-from cuquant.checks import axis_index
+from cuquant.core.arrays import Spec, ceil_div
+from cuquant.core.checks import axis_index
+from cuquant.core.formats import FORMATS
+from cuquant.core.options import Decoding, Recipe
 from cuquant.cuda import drivers, sinks, slots
+from cuquant.cuda.fusion import Target, emit
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import Plan, kernel
-from cuquant.cuda.routing import Target, emit
-from cuquant.formats import FORMATS
-from cuquant.quantizer import Recipe
-
-if TYPE_CHECKING:
-    from cuquant.ops.quantization import Decoding
 
 SWIZZLE_THREADS = 256
 _SCALE_ENCODINGS = {"mx": "E8M0Scale", "nvfp4": "E4M3Scale"}
@@ -33,7 +30,7 @@ def fake_quantize(plan: Plan, recipe: Recipe, x: Buffer, *buffers: Any) -> None:
 
 def dequantize(
     plan: Plan,
-    decoding: "Decoding",
+    decoding: Decoding,
     data: Buffer,
     scales: Buffer,
     tensor_scale: Buffer | None,

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuquant.arrays import Spec, ceil_div
+from cuquant.core.arrays import Spec, ceil_div
+from cuquant.core.formats import E2M1, E4M3, FORMATS, INTEGER, Block, Element, Format, mx_carry
+from cuquant.core.options import Recipe
 from cuquant.cuda.params import Buffer, Struct, struct
 from cuquant.cuda.plan import Plan
-from cuquant.formats import E2M1, E4M3, FORMATS, INTEGER, Block, Element, Format, mx_carry
-from cuquant.quantizer import Recipe
 
 HELD = struct("Held")
 _ALL_BITS, _SIGN_AND_EXPONENT = np.uint32(0xFFFFFFFF), np.uint32(0xFF800000)

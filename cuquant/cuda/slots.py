@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import INT64, Shape, ceil_div
+from cuquant.core.arrays import INT64, Shape, ceil_div
+from cuquant.core.formats import Block
 from cuquant.cuda.params import Buffer, Derived, Struct, divider, offset_pointer, struct
 from cuquant.cuda.plan import WARP, Plan, kernel
-from cuquant.formats import Block
 
 _WHOLE_ROW_SHIFT = 62
 

@@ -1,21 +1,19 @@
 """Plans softmax and softmax_backward: one formula each, under the same kernels."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, Shape, ceil_div, next_power_of_two, round_up
-from cuquant.checks import FLOAT32_MAX
-from cuquant.cuda import drivers, routing
+from cuquant.core.arrays import FLOAT32, Shape, ceil_div, next_power_of_two, round_up
+from cuquant.core.checks import FLOAT32_MAX
+from cuquant.core.options import SoftmaxOptions
+from cuquant.cuda import drivers, fusion
 from cuquant.cuda.drivers import VECTOR
+from cuquant.cuda.fusion import Target
 from cuquant.cuda.on_chip import NO_LOOKAHEAD, around_axis, fused_sink, lookahead, resident_blocks
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import WARP, Device, Plan, kernel
-from cuquant.cuda.routing import Target
-
-if TYPE_CHECKING:
-    from cuquant.ops.softmax import SoftmaxOptions
 
 HELD_WORDS = 64  # at most, that a thread holds of a row
 HELD_VECTORS = 8  # at most
@@ -63,7 +61,7 @@ class Team(NamedTuple):
     parts: int = 1  # blocks
 
 
-def softmax(plan: Plan, options: "SoftmaxOptions", x: Buffer, target: Target) -> None:
+def softmax(plan: Plan, options: SoftmaxOptions, x: Buffer, target: Target) -> None:
     size = abs(options.multiplier)
     shrink = 0.5 if size < 1 else 1.0
     rate = min(max(size * math.log2(math.e) / shrink, _SMALLEST_FLOAT), FLOAT32_MAX)
@@ -74,7 +72,7 @@ def softmax(plan: Plan, options: "SoftmaxOptions", x: Buffer, target: Target) ->
 
 
 def softmax_backward(
-    plan: Plan, options: "SoftmaxOptions", grad: Buffer, y: Buffer, dx: Buffer
+    plan: Plan, options: SoftmaxOptions, grad: Buffer, y: Buffer, dx: Buffer
 ) -> None:
     fields = struct(
         "SoftmaxBackward", grad.dtype, y.dtype, grad=grad, y=y, multiplier=options.multiplier
@@ -85,13 +83,13 @@ def softmax_backward(
 def _run(plan: Plan, formula: Formula, shape: Shape, axis: int, target: Target) -> None:
     outer, length, inner = around_axis(shape, axis)
     if 0 in shape:
-        return routing.emit(plan, drivers.load(formula.inputs[0]), target)
+        return fusion.emit(plan, drivers.load(formula.inputs[0]), target)
     team = choose_team(plan.device, formula.words, outer, max(length, VECTOR))
     is_aligned = inner == 1 and length % VECTOR == 0
     span = team.threads * VECTOR if is_aligned and shape[-1] == length else 0
     if sink := fused_sink(plan, target, span):
         return _rows(plan, formula, outer, length, team, sink, is_fused=True)
-    with routing.dense_values(plan, target) as results:
+    with fusion.dense_values(plan, target) as results:
         if inner > 1:
             return _columns(plan, formula, outer, length, inner, results)
         if is_aligned or length > SHORT_ROW:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, HOST, Array, DType, Spec
-from cuquant.checks import blame
-from cuquant.compiling import is_compiling, untraced
+from cuquant.core.arrays import FLOAT32, HOST, Array, DType, Spec
+from cuquant.core.checks import blame
+from cuquant.core.compiling import is_compiling, untraced
+from cuquant.core.op import Op
 from cuquant.interop.kind import Kind
-from cuquant.op import Op
 
 KINDS: dict[type, Kind] = {}
 PYTHON_VALUES = (list, tuple, range, int, float)

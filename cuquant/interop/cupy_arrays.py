@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import VECTOR_BYTES, Array, Spec, round_up
+from cuquant.core.arrays import VECTOR_BYTES, Array, Spec, round_up
 from cuquant.cuda.plan import SCRATCH_ALIGNMENT
 from cuquant.cuda.program import Gpu, Program
 from cuquant.cuda.runtime import cupy, open_gpu

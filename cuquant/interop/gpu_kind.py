@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cuquant.arrays import Array, Layout, Spec
+from cuquant.core.arrays import Array, Layout, Spec
+from cuquant.core.op import Op
 from cuquant.cuda.program import Gpu, Program
 from cuquant.interop.kind import Kind
 from cuquant.interop.numpy_arrays import as_argument, layout_of
-from cuquant.op import Op
 
 CACHED_PROGRAMS = 4096
 

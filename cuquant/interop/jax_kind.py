@@ -10,13 +10,12 @@ import numpy as np
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
-from cuquant import gradients
-from cuquant.arrays import HOST, INT64, UINT32, UINT64, Array, DType, Layout
-from cuquant.interop import KINDS, jax_tree  # noqa: F401  (it registers QuantizedArray)
+from cuquant.core.arrays import HOST, INT64, UINT32, UINT64, Array, DType, Layout
+from cuquant.core.op import Op
+from cuquant.interop import KINDS, gradients
 from cuquant.interop.jax_primitive import PRIMITIVE, Call, present, spread
 from cuquant.interop.kind import TRACED, Framework
 from cuquant.interop.numpy_arrays import as_argument, layout_of
-from cuquant.op import Op
 
 
 @dataclass
@@ -51,7 +50,7 @@ class JaxKind(Framework):
         call = Call(op, options, specs, op.result_specs(options, specs))
         arrays = _varying_alike([_as_words(array) for array in present(arrays)])
         variables = {at: value for at, value in enumerate(operands) if isinstance(value, Variable)}
-        if op in gradients.RULES and any(isinstance(array, Tracer) for array in arrays):
+        if op.gradient and any(isinstance(array, Tracer) for array in arrays):
             return [_differentiable(call, variables, *arrays)]
         return spread(_run(call, variables, arrays), call.results)
 

@@ -11,13 +11,13 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from cuquant import gradients
-from cuquant.arrays import UINT8, VECTOR_BYTES, Array, Layout, Spec, round_up
+from cuquant.core.arrays import UINT8, VECTOR_BYTES, Array, Layout, Spec, round_up
+from cuquant.core.op import Op
 from cuquant.cuda.plan import SCRATCH_ALIGNMENT
 from cuquant.cuda.program import Program
+from cuquant.interop import gradients
 from cuquant.interop.dlpack import address_of
 from cuquant.interop.gpu_kind import CACHED_PROGRAMS
-from cuquant.op import Op
 
 
 class Call(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import Array, DType, Spec
-from cuquant.op import Op
+from cuquant.core.arrays import Array, DType, Spec
+from cuquant.core.op import Op
 
 TRACED = -2  # the device number of an array that stands for values to come
 

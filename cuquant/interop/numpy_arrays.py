@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import HOST, UINT8, Array, Layout, Spec
-from cuquant.checks import blame
-from cuquant.compiling import untraced
+from cuquant.core.arrays import HOST, UINT8, Array, Layout, Spec
+from cuquant.core.checks import blame
+from cuquant.core.compiling import untraced
+from cuquant.core.op import Op, Operand, OverlapCheck
 from cuquant.interop import as_array, kind_of
 from cuquant.interop.kind import Kind
-from cuquant.op import Op, Operand, OverlapCheck
 
 _OUT = Operand("out", mutated=True)
 

@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from cuquant.arrays import HOST, UINT8, VECTOR_BYTES, Array, DType, Layout, Shape, Spec
-from cuquant.compiling import is_compiling
+from cuquant.core.arrays import HOST, UINT8, VECTOR_BYTES, Array, DType, Layout, Shape, Spec
+from cuquant.core.compiling import is_compiling
+from cuquant.core.op import Op
 from cuquant.cuda.program import Gpu, Program
 from cuquant.interop.gpu_kind import CACHED_PROGRAMS, GpuKind
 from cuquant.interop.kind import TRACED, Framework
 from cuquant.interop.numpy_arrays import NUMPY
-from cuquant.op import Op
 
 # Tensors whose memory holds their values. Subclasses may be fakes, or wrappers of others.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from cuquant import gradients
-from cuquant.arrays import Array
+from cuquant.core.arrays import Array
+from cuquant.core.op import Op
+from cuquant.interop import gradients
 from cuquant.interop.torch_arrays import TENSORS
-from cuquant.op import Op
 
 
 def record(

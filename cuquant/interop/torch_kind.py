@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from cuquant import gradients
-from cuquant.arrays import FLOAT32, VALUE_DTYPES, Array
-from cuquant.compiling import is_compiling
+from cuquant.core.arrays import FLOAT32, VALUE_DTYPES, Array
+from cuquant.core.compiling import is_compiling
+from cuquant.core.op import Op
+from cuquant.interop import gradients
 from cuquant.interop.gpu_kind import GpuKind
 from cuquant.interop.torch_arrays import PLAIN_TYPES, TENSORS, TorchArrays
 from cuquant.interop.torch_autograd import Call
 from cuquant.interop.torch_operator import TransformedCall, dispatch
-from cuquant.op import Op
 
 
 class TorchKind(TorchArrays):

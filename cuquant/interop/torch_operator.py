@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from cuquant.arrays import BOOL, Array, Spec
+from cuquant.core.arrays import BOOL, Array, Spec
+from cuquant.core.op import Op
 from cuquant.interop import as_array, spec_of
 from cuquant.interop.torch_arrays import TENSORS, TORCH_DTYPES
 from cuquant.interop.torch_autograd import Call, pull_back, record
 from cuquant.interop.torch_signature import decode, encode
-from cuquant.op import Op
 
 
 def dispatch(op: Op, options: Any, operands: Sequence[Array]) -> list[Array]:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from cuquant import __version__
-from cuquant.arrays import Array
-from cuquant.compiling import is_compiling
+from cuquant.core import __version__
+from cuquant.core.arrays import Array
+from cuquant.core.compiling import is_compiling
+from cuquant.core.op import OPS, Op
 from cuquant.interop.torch_arrays import TENSORS
-from cuquant.op import OPS, Op
 
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _SCALARS = {"int": int, "float": float, "str": str, "dtype": np.dtype}

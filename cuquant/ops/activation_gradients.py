@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cuquant.arrays import Array
-from cuquant.formulas import Activation, checked_clamp
+from cuquant.core.arrays import Array
+from cuquant.core.formulas import Activation, checked_clamp
 from cuquant.ops.activation_ops import Backward, gated, gelu_form
 from cuquant.ops.fusion import AnyQuantizer
 
@@ -22,7 +22,7 @@ __all__ = [
     "swiglu_backward",
 ]
 
-_OPS = {name: Backward(name) for name in __all__}
+BACKWARDS = {name: Backward(name) for name in __all__}
 
 
 def gelu_backward(
@@ -50,7 +50,7 @@ def gelu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = Activation(gelu_form("gelu_backward", approximate))
-    return _OPS["gelu_backward"](
+    return BACKWARDS["gelu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -79,7 +79,7 @@ def qgelu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = Activation("qgelu")
-    return _OPS["qgelu_backward"](
+    return BACKWARDS["qgelu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -110,7 +110,7 @@ def relu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = Activation("relu")
-    return _OPS["relu_backward"](
+    return BACKWARDS["relu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -139,7 +139,7 @@ def srelu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = Activation("srelu")
-    return _OPS["srelu_backward"](
+    return BACKWARDS["srelu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -168,7 +168,7 @@ def silu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = Activation("silu")
-    return _OPS["silu_backward"](
+    return BACKWARDS["silu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -198,7 +198,7 @@ def glu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = gated("glu_backward", "sigmoid", interleave)
-    return _OPS["glu_backward"](
+    return BACKWARDS["glu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -229,7 +229,7 @@ def geglu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = gated("geglu_backward", gelu_form("geglu_backward", approximate), interleave)
-    return _OPS["geglu_backward"](
+    return BACKWARDS["geglu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -259,7 +259,7 @@ def qgeglu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = gated("qgeglu_backward", "qgelu", interleave)
-    return _OPS["qgeglu_backward"](
+    return BACKWARDS["qgeglu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -289,7 +289,7 @@ def reglu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = gated("reglu_backward", "relu", interleave)
-    return _OPS["reglu_backward"](
+    return BACKWARDS["reglu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -319,7 +319,7 @@ def sreglu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = gated("sreglu_backward", "srelu", interleave)
-    return _OPS["sreglu_backward"](
+    return BACKWARDS["sreglu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -349,7 +349,7 @@ def swiglu_backward(
         Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
     """
     options = gated("swiglu_backward", "silu", interleave)
-    return _OPS["swiglu_backward"](
+    return BACKWARDS["swiglu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )
 
@@ -385,6 +385,6 @@ def clamped_swiglu_backward(
     """
     clamp = checked_clamp("clamped_swiglu_backward", limit, alpha, linear_offset)
     options = gated("clamped_swiglu_backward", "silu", interleave, clamp)
-    return _OPS["clamped_swiglu_backward"](
+    return BACKWARDS["clamped_swiglu_backward"](
         options, grad, x, row_scale, quantize, out, return_dense, return_scale_grad
     )

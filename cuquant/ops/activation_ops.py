@@ -1,13 +1,14 @@
 """What all activations share: their checks, their result shapes and their four ops each."""
 
+from functools import partial
 from typing import Any
 
-from cuquant import checks
-from cuquant.arrays import FLOAT32, Array, Spec
+from cuquant.core import checks
+from cuquant.core.arrays import FLOAT32, Array, Spec
+from cuquant.core.formulas import Activation, Clamp
+from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.cuda import activations as gpu
-from cuquant.formulas import Activation, Clamp
 from cuquant.interop import call, call_one
-from cuquant.op import Op, Operand
 from cuquant.ops.fusion import AnyQuantizer, Quantizing
 from cuquant.reference import activations as host
 
@@ -49,12 +50,23 @@ def _backward_results(
     return x, x if options.return_dense else None, scale_grad
 
 
+def _gradient(
+    backward: Op, request: Request, options: Activation, grad: Array, x: Array, row_scale: Array
+) -> Gradients:
+    options = options._replace(return_scale_grad="row_scale" in request.wanted)
+    dx, _, scale_grad = call(backward, options, (x, grad, row_scale))
+    return {"x": dx, "row_scale": scale_grad}
+
+
 class Forward:
     """One activation's ops, with and without a quantizer."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, backward: Op) -> None:
         self.name = name
-        self.op = Op(name, (_X, _ROW_SCALE), _forward_results, host.forward, gpu.forward)
+        rule = Rule(partial(_gradient, backward))
+        self.op = Op(
+            name, (_X, _ROW_SCALE), _forward_results, host.forward, gpu.forward, gradient=rule
+        )
         self.quantizing = Quantizing(self.op, Activation.result_shape)
 
     def __call__(

@@ -1,7 +1,8 @@
 """The activations."""
 
-from cuquant.arrays import Array
-from cuquant.formulas import Activation, checked_clamp
+from cuquant.core.arrays import Array
+from cuquant.core.formulas import Activation, checked_clamp
+from cuquant.ops.activation_gradients import BACKWARDS
 from cuquant.ops.activation_ops import Forward, gated, gelu_form
 from cuquant.ops.fusion import AnyQuantizer
 
@@ -20,7 +21,7 @@ __all__ = [
     "swiglu",
 ]
 
-_OPS = {name: Forward(name) for name in __all__}
+_OPS = {name: Forward(name, BACKWARDS[f"{name}_backward"].op) for name in __all__}
 
 
 def gelu(

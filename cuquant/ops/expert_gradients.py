@@ -3,9 +3,9 @@
 `grad` is ``[T, N]`` or ``[T, topk, N]``, and slots whose index names no expert are skipped.
 """
 
-from cuquant.arrays import FLOAT32, INT32, INT64, UINT32, Spec
+from cuquant.core.arrays import FLOAT32, INT32, INT64, UINT32, Spec
+from cuquant.core.op import Op, Operand
 from cuquant.cuda import expert_gradients as gpu
-from cuquant.op import Op, Operand
 from cuquant.reference import expert_gradients as host
 
 _GRAD = Operand("grad", alignment=1)

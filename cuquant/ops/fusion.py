@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from cuquant.arrays import Array, Shape, Spec
-from cuquant.checks import blame
-from cuquant.compiling import is_compiling
+from cuquant.core.arrays import Array, Shape, Spec
+from cuquant.core.checks import blame
+from cuquant.core.compiling import is_compiling
+from cuquant.core.formats import FORMATS
+from cuquant.core.op import Op, Operand
+from cuquant.core.options import Recipe
 from cuquant.cuda.params import Buffer
 from cuquant.cuda.plan import Plan
 from cuquant.cuda.sinks import Quantization
-from cuquant.delayed import DelayedScaling
-from cuquant.formats import FORMATS
 from cuquant.interop import as_array, call, find_kind, kind_of
-from cuquant.op import Op, Operand
-from cuquant.quantized import PART_NAMES, QuantizedArray
-from cuquant.quantizer import QUANTIZER_OPERANDS, Quantizer, Recipe
+from cuquant.quantized.array import PART_NAMES, QuantizedArray
+from cuquant.quantized.delayed import DelayedScaling
+from cuquant.quantized.quantizer import QUANTIZER_OPERANDS, Quantizer
 from cuquant.reference import quantization as host
 
 AnyQuantizer: TypeAlias = str | Quantizer | DelayedScaling

@@ -1,11 +1,11 @@
 """hadamard."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cuquant import checks
-from cuquant.arrays import (
+from cuquant.core import checks
+from cuquant.core.arrays import (
     FLOAT32,
     FLOAT64,
     INT8,
@@ -16,20 +16,14 @@ from cuquant.arrays import (
     Spec,
     next_power_of_two,
 )
+from cuquant.core.op import Gradients, Op, Operand, Request, Rule
+from cuquant.core.options import HadamardOptions
 from cuquant.cuda import hadamard as gpu
 from cuquant.interop import call_one
-from cuquant.op import Op, Operand
 from cuquant.ops.fusion import AnyQuantizer, Quantizing
 from cuquant.reference import hadamard as host
 
 LONGEST = 2**20
-
-
-class HadamardOptions(NamedTuple):
-    scale: float  # 1 if the scale is an array, and so an operand
-    axis: int
-    block: int | None
-    transpose: bool
 
 
 def _results(
@@ -80,6 +74,13 @@ def _check_scale(scale: np.ndarray) -> None:
         raise ValueError(f"scale must be finite in float32, not {scale}")
 
 
+def _gradient(
+    request: Request, options: HadamardOptions, grad: Array, signs: Array, scale: Array
+) -> Gradients:
+    transposed = options._replace(transpose=not options.transpose)
+    return {"x": call_one(HADAMARD, transposed, (grad, signs, scale), None)}
+
+
 _FLOATS = (*VALUE_DTYPES, FLOAT64)
 _SCALE = Operand(
     "scale", _FLOATS, optional=True, small=True, alignment=1, check_values=_check_scale
@@ -88,7 +89,12 @@ _SIGNS = _SCALE._replace(
     name="signs", dtypes=(*_FLOATS, INT8, INT32, INT64), check_values=_check_signs
 )
 HADAMARD = Op(
-    "hadamard", (Operand("x", reusable=True), _SIGNS, _SCALE), _results, _reference, gpu.hadamard
+    "hadamard",
+    (Operand("x", reusable=True), _SIGNS, _SCALE),
+    _results,
+    _reference,
+    gpu.hadamard,
+    gradient=Rule(_gradient, ("signs", "scale")),
 )
 QUANTIZED_HADAMARD = Quantizing(HADAMARD)
 

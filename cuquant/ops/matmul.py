@@ -1,34 +1,20 @@
 """Products with MXFP4 weights, straight from the checkpoint's bytes."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
-from cuquant import checks
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType, Shape, Spec
-from cuquant.cuda import matmul as gpu
-from cuquant.formats import MX_BLOCK
+from cuquant.core import checks
+from cuquant.core.arrays import BFLOAT16, FLOAT16, UINT8, Array, Shape, Spec
+from cuquant.core.formats import MX_BLOCK
+from cuquant.core.op import Gradients, Op, Operand, Request, Rule
+from cuquant.core.options import Product
+from cuquant.cuda.matmul import dense as gpu
 from cuquant.interop import call_one
-from cuquant.op import Op, Operand
-from cuquant.quantized import QuantizedArray, is_gpt_oss_blocks
+from cuquant.quantized.array import QuantizedArray, is_gpt_oss_blocks
 from cuquant.reference import matmul as host
 
 # Kernels count rows, and the blocks in a few rows of W, in 32 bits.
 LONGEST_AXIS = 2**31 - 2**20
-
-
-class Product(NamedTuple):
-    transpose: bool
-    dtype: DType | None
-
-    def outputs_and_inputs(self, weight: Shape) -> tuple[int, int]:
-        rows, depth = weight[-2:]
-        return (depth, rows) if self.transpose else (rows, depth)
-
-    def result_dtype(self, x: Spec) -> DType:
-        dtype = self.dtype or x.dtype
-        if dtype not in (x.dtype, FLOAT32):
-            raise TypeError(f"dtype must be x's, {x.dtype}, or float32, not {dtype}")
-        return dtype
 
 
 def product_options(function: str, transpose: Any, dtype: Any) -> Product:
@@ -109,12 +95,34 @@ def bias_operand(name: str) -> Operand:
     return Operand(name, optional=True, alignment=1)
 
 
+def _gradient(request: Request, options: Product, grad: Array, *weight: Array) -> Gradients:
+    framework, wanted = request
+    found = {}
+    if x := wanted.get("x"):
+        narrow = framework.astype(grad, x.dtype)
+        found["x"] = call_one(
+            MATMUL, Product(not options.transpose, None), (narrow, *weight, None), None
+        )
+    if "bias" in wanted:
+        found["bias"] = framework.sum(grad.reshape(prod(grad.shape[:-1]), grad.shape[-1]), 0)
+    return found
+
+
+def _plan(plan: Any, options: Product, x: Any, data: Any, scales: Any, bias: Any, y: Any) -> None:
+    gpu.linear(plan, options, x, *planned_parts(data, scales), bias, y)
+
+
+def planned_parts(data: Any, scales: Any) -> tuple[Any, Any, None, None]:
+    return data.reshape(*scales.shape[:-1], scales.shape[-1] * MX_BLOCK // 2), scales, None, None
+
+
 MATMUL = Op(
     "mxfp4_matmul",
     (X, *weight_operands("weight", "scales"), bias_operand("bias")),
     _product,
     host.matmul,
-    gpu.matmul,
+    _plan,
+    gradient=Rule(_gradient, ("weight", "scales")),
 )
 
 

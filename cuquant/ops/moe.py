@@ -1,41 +1,32 @@
 """Mixtures of experts with MXFP4 weights: the grouped product, and gpt-oss's whole layer."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from cuquant import checks
-from cuquant.arrays import INT32, INT64, UINT32, Array, Shape, Spec
-from cuquant.cuda import moe as gpu
-from cuquant.formulas import Activation, Clamp, checked_clamp
+from cuquant.core import checks
+from cuquant.core.arrays import FLOAT32, INT32, INT64, UINT32, Array, Shape, Spec
+from cuquant.core.formats import Scheme
+from cuquant.core.formulas import checked_clamp
+from cuquant.core.op import Gradients, Op, Operand, Request, Rule
+from cuquant.core.options import ExpertLayer, Gate, Product
+from cuquant.cuda.matmul import experts as gpu
 from cuquant.interop import call_one
-from cuquant.op import Op, Operand
+from cuquant.ops import activation_gradients
+from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from cuquant.ops.matmul import (
-    Product,
     X,
     bias_operand,
     check_bias,
     check_length,
+    planned_parts,
     product_options,
     weight_operands,
     weight_parts,
     weight_shape,
 )
-from cuquant.quantized import QuantizedArray
+from cuquant.quantized.array import QuantizedArray
 from cuquant.reference import moe as host
 
 MOST_EXPERTS = 1024
-
-
-class Gate(NamedTuple):
-    """The settings of the `clamped_swiglu` between an expert's two products."""
-
-    limit: float
-    alpha: float
-    linear_offset: float
-    interleave: int
-
-    @property
-    def activation(self) -> Activation:
-        return Activation("silu", self.interleave, Clamp(*self[:3]))
 
 
 def _expert_shape(weight: Spec, scales: Spec, name: str) -> Shape:
@@ -106,6 +97,84 @@ def _layer(
     return (x,)
 
 
+def _grouped_gradient(
+    request: Request, options: Product, grad: Array, indices: Array, *weight: Array
+) -> Gradients:
+    framework, wanted = request
+    found = {}
+    if x := wanted.get("x"):
+        is_shared = len(x.shape) == 2  # by a token's slots, whose sum is then rounded once
+        backward = Product(not options.transpose, FLOAT32 if is_shared else None)
+        slots = call_one(
+            MOE_MATMUL, backward, (framework.astype(grad, x.dtype), indices, *weight, None), None
+        )
+        found["x"] = framework.sum(slots, 1) if is_shared else slots
+    if bias := wanted.get("bias"):
+        found["bias"] = call_one(SUM_BY_EXPERT, bias.shape[0], (grad, indices, None), None)
+    return found
+
+
+def _layer_gradient(
+    request: Request,
+    gate: Gate,
+    grad: Array,
+    x: Array,
+    indices: Array,
+    routing_weights: Array,
+    gate_up: Array,
+    gate_up_scales: Array,
+    down: Array,
+    down_scales: Array,
+    gate_up_bias: Array | None,
+    down_bias: Array | None,
+) -> Gradients:
+    """Computes the gate_up product again, so that the forward pass keeps nothing but its inputs.
+
+    A routing weight scales a row after the down product, or equally before it. As the activation's
+    `row_scale`, it gets its gradient with no second down product, but for the bias's share.
+    """
+    framework, wanted = request
+    found = {}
+    if bias := wanted.get("down_bias"):
+        found["down_bias"] = call_one(
+            SUM_BY_EXPERT, bias.shape[0], (grad, indices, routing_weights), None
+        )
+    if wanted.keys() == found.keys():
+        return found
+
+    forward, backward = Product(False, None), Product(True, FLOAT32)
+    gate_up_grad, found["routing_weights"] = activation_gradients.clamped_swiglu_backward(
+        call_one(MOE_MATMUL, backward, (grad, indices, down, down_scales, None), None),
+        call_one(MOE_MATMUL, forward, (x, indices, gate_up, gate_up_scales, gate_up_bias), None),
+        row_scale=routing_weights,
+        return_scale_grad=True,
+        **gate._asdict(),
+    )
+    if "routing_weights" in wanted and down_bias is not None:
+        bias_share = call_one(DOT_BY_EXPERT, None, (grad, indices, down_bias), None)
+        found["routing_weights"] = found["routing_weights"] + bias_share
+    if bias := wanted.get("gate_up_bias"):
+        found["gate_up_bias"] = call_one(
+            SUM_BY_EXPERT, bias.shape[0], (gate_up_grad, indices, None), None
+        )
+    if "x" in wanted:
+        slots = call_one(
+            MOE_MATMUL, backward, (gate_up_grad, indices, gate_up, gate_up_scales, None), None
+        )
+        found["x"] = framework.sum(slots, 1)
+    return found
+
+
+def _plan_grouped(plan: Any, options: Product, x: Any, indices: Any, *rest: Any) -> None:
+    gpu.moe_linear(plan, options, x, indices, *planned_parts(*rest[:2]), *rest[2:])
+
+
+def _plan_layer(plan: Any, gate: Gate, *buffers: Any) -> None:
+    mxfp4 = Scheme("mxfp4", 32)
+    weights = (*planned_parts(*buffers[3:5]), *planned_parts(*buffers[5:7]))
+    gpu.moe(plan, ExpertLayer(gate.activation, mxfp4, mxfp4), *buffers[:3], *weights, *buffers[7:])
+
+
 _INDICES = Operand("indices", (INT64, INT32, UINT32), alignment=1)
 
 MOE_MATMUL = Op(
@@ -113,7 +182,8 @@ MOE_MATMUL = Op(
     (X, _INDICES, *weight_operands("weight", "scales"), bias_operand("bias")),
     _grouped_product,
     host.moe_matmul,
-    gpu.moe_matmul,
+    _plan_grouped,
+    gradient=Rule(_grouped_gradient, ("indices", "weight", "scales")),
 )
 
 MOE = Op(
@@ -129,7 +199,8 @@ MOE = Op(
     ),
     _layer,
     host.moe,
-    gpu.moe,
+    _plan_layer,
+    gradient=Rule(_layer_gradient),
 )
 
 

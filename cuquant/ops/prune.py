@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from cuquant.arrays import BOOL, UINT8, Array, Spec
+from cuquant.core.arrays import BOOL, UINT8, Array, Spec
+from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.cuda import prune as gpu
 from cuquant.interop import call_one
-from cuquant.op import Op, Operand
 
 
 def _pruned(options: None, x: Spec, mask: Spec) -> tuple[Spec]:
@@ -19,12 +19,17 @@ def _reference(options: None, x: np.ndarray, mask: np.ndarray) -> tuple[np.ndarr
     return (np.where(mask != 0, x, np.zeros((), x.dtype)),)
 
 
+def _gradient(request: Request, options: None, grad: Array, mask: Array) -> Gradients:
+    return {"x": call_one(PRUNE, None, (grad, mask), None)}
+
+
 PRUNE = Op(
     "prune",
     (Operand("x", reusable=True), Operand("mask", (BOOL, UINT8))),
     _pruned,
     _reference,
     gpu.prune,
+    gradient=Rule(_gradient, ("mask",)),
 )
 
 

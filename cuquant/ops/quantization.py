@@ -1,16 +1,16 @@
 """quantize, dequantize, fake_quantize and swizzle_scales."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from cuquant import checks
-from cuquant.arrays import FLOAT32, INT8, UINT8, Array, DType, Shape, Spec, round_up
+from cuquant.core import checks
+from cuquant.core.arrays import FLOAT32, INT8, UINT8, Array, Spec, round_up
+from cuquant.core.op import Gradients, Op, Operand, Request, Rule
+from cuquant.core.options import Decoding, Recipe
 from cuquant.cuda import quantization as gpu
-from cuquant.formats import Scheme
 from cuquant.interop import as_array, call_one, kind_of
-from cuquant.op import Op, Operand
 from cuquant.ops.fusion import AnyQuantizer, Quantizing, as_quantizer
-from cuquant.quantized import QuantizedArray, check_parts
-from cuquant.quantizer import GROUPS, QUANTIZER_OPERANDS, Recipe
+from cuquant.quantized.array import QuantizedArray, check_parts
+from cuquant.quantized.quantizer import GROUPS, QUANTIZER_OPERANDS
 from cuquant.reference import quantization as host
 
 QUANTIZE = Quantizing(
@@ -51,12 +51,6 @@ def quantize(
     """
     quantizer = as_quantizer("quantize", format, options) if options else format
     return QUANTIZE(None, (x,), quantizer, out)[0]
-
-
-class Decoding(NamedTuple):
-    scheme: Scheme
-    shape: Shape
-    dtype: DType
 
 
 def _dequantized(decoding: Decoding, *parts: Spec | None) -> tuple[Spec]:
@@ -103,12 +97,17 @@ def _fake_quantized(
     return (x,)
 
 
+def _straight_through(request: Request, options: Any, grad: Array) -> Gradients:
+    return {"x": grad}
+
+
 FAKE_QUANTIZE = Op(
     "fake_quantize",
     (Operand("x", reusable=True), *QUANTIZER_OPERANDS),
     _fake_quantized,
     host.fake_quantize,
     gpu.fake_quantize,
+    gradient=Rule(_straight_through, ()),
 )
 
 

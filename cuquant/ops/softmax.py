@@ -1,21 +1,17 @@
 """softmax and softmax_backward."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cuquant import checks
-from cuquant.arrays import Array, Spec
+from cuquant.core import checks
+from cuquant.core.arrays import Array, Spec
+from cuquant.core.op import RESULT, Gradients, Op, Operand, Request, Rule
+from cuquant.core.options import SoftmaxOptions
 from cuquant.cuda import softmax as gpu
 from cuquant.interop import call_one
-from cuquant.op import Op, Operand
 from cuquant.ops.fusion import AnyQuantizer, Quantizing
 from cuquant.reference import softmax as host
-
-
-class SoftmaxOptions(NamedTuple):
-    axis: int
-    multiplier: float
 
 
 def _options(function: str, axis: Any, multiplier: Any) -> SoftmaxOptions:
@@ -46,8 +42,17 @@ def _backward_reference(
     return (host.softmax_backward(grad, y, *options),)
 
 
+def _gradient(request: Request, options: Any, grad: Array, y: Array) -> Gradients:
+    return {"x": call_one(SOFTMAX_BACKWARD, options, (grad, y), None)}
+
+
 SOFTMAX = Op(
-    "softmax", (Operand("x", reusable=True),), _forward_results, _forward_reference, gpu.softmax
+    "softmax",
+    (Operand("x", reusable=True),),
+    _forward_results,
+    _forward_reference,
+    gpu.softmax,
+    gradient=Rule(_gradient, (RESULT,)),
 )
 QUANTIZED_SOFTMAX = Quantizing(SOFTMAX)
 SOFTMAX_BACKWARD = Op(

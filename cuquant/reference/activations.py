@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, FLOAT64
-from cuquant.formulas import FUNCTIONS, Activation, Point
+from cuquant.core.arrays import FLOAT32, FLOAT64
+from cuquant.core.formulas import FUNCTIONS, Activation, Point
 from cuquant.reference.elements import round_once
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, INT64, Shape
-from cuquant.formats import Block
+from cuquant.core.arrays import FLOAT32, INT64, Shape
+from cuquant.core.formats import Block
 
 
 def group_ends(counts: np.ndarray, rows: int) -> np.ndarray:

@@ -1,21 +1,17 @@
 """The state of a `DelayedScaling` on the host."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from cuquant.arrays import FLOAT32
+from cuquant.core.arrays import FLOAT32
+from cuquant.core.options import Update
 from cuquant.reference.scales import ONE, capped_quotient
-
-if TYPE_CHECKING:
-    from cuquant.delayed import Update
 
 
 def start(length: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.ones((), FLOAT32), np.zeros(length, FLOAT32)
 
 
-def update(options: "Update", multiplier: np.ndarray, history: np.ndarray) -> tuple[()]:
+def update(options: Update, multiplier: np.ndarray, history: np.ndarray) -> tuple[()]:
     chosen = history[0] if options.most_recent else history.max()
     history[:] = np.roll(history, -1)
     history[0] = 0

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 
-from cuquant.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType, ceil_div
-from cuquant.formats import INTEGER, NF4, Element
+from cuquant.core.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType, ceil_div
+from cuquant.core.formats import INTEGER, NF4, Element
 
 NAN = np.uint32(0x7FFFFFFF).view(FLOAT32)  # the NaN that GPU arithmetic gives
 FP8_NAN = 0x7F

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, FLOAT64
+from cuquant.core.arrays import FLOAT32, FLOAT64
 
 
 def _row_of_each_pair(grad: np.ndarray, indices: np.ndarray) -> np.ndarray:

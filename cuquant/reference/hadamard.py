@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cuquant.arrays import FLOAT64, next_power_of_two
+from cuquant.core.arrays import FLOAT64, next_power_of_two
 
 RADIX = 64  # the widest factor applied at once, as a matrix product
 

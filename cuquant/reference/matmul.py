@@ -1,15 +1,11 @@
 """MXFP4 products on the host, in float64."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from cuquant.arrays import FLOAT64
-from cuquant.formats import E2M1, FORMATS, MX_BLOCK
+from cuquant.core.arrays import FLOAT64
+from cuquant.core.formats import E2M1, FORMATS, MX_BLOCK
+from cuquant.core.options import Product
 from cuquant.reference import elements, scales
-
-if TYPE_CHECKING:
-    from cuquant.ops.matmul import Product
 
 
 def decode_weight(data: np.ndarray, stored: np.ndarray) -> np.ndarray:
@@ -29,7 +25,7 @@ def product(
 
 
 def matmul(
-    options: "Product", x: np.ndarray, data: np.ndarray, stored: np.ndarray, bias: np.ndarray | None
+    options: Product, x: np.ndarray, data: np.ndarray, stored: np.ndarray, bias: np.ndarray | None
 ) -> tuple[np.ndarray]:
     y = product(x, data, stored, bias, options.transpose)
     return (elements.round_once(y, options.dtype or x.dtype),)

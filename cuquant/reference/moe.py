@@ -1,18 +1,13 @@
 """Mixtures of experts on the host, an expert at a time."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from cuquant.arrays import FLOAT32, FLOAT64, DType
-from cuquant.formats import MX_BLOCK
+from cuquant.core.arrays import FLOAT32, FLOAT64, DType
+from cuquant.core.formats import MX_BLOCK
+from cuquant.core.options import Gate, Product
 from cuquant.reference import activations
 from cuquant.reference.elements import round_once
 from cuquant.reference.matmul import product
-
-if TYPE_CHECKING:
-    from cuquant.ops.matmul import Product
-    from cuquant.ops.moe import Gate
 
 
 def _grouped_product(
@@ -36,7 +31,7 @@ def _grouped_product(
 
 
 def moe_matmul(
-    options: "Product",
+    options: Product,
     x: np.ndarray,
     indices: np.ndarray,
     data: np.ndarray,
@@ -48,7 +43,7 @@ def moe_matmul(
 
 
 def moe(
-    gate: "Gate",
+    gate: Gate,
     x: np.ndarray,
     indices: np.ndarray,
     routing_weights: np.ndarray,

@@ -1,18 +1,15 @@
 """quantize and its relatives on the host."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import FLOAT32, UINT8, DType, Shape, ceil_div
-from cuquant.checks import axis_index
-from cuquant.formats import FORMATS, INTEGER, Scheme
-from cuquant.quantizer import Recipe
+from cuquant.core.arrays import FLOAT32, UINT8, DType, Shape, ceil_div
+from cuquant.core.checks import axis_index
+from cuquant.core.formats import FORMATS, INTEGER, Scheme
+from cuquant.core.options import Decoding, Recipe
 from cuquant.reference import elements, scales
 from cuquant.reference.blocks import Blocks, group_ends
-
-if TYPE_CHECKING:
-    from cuquant.ops.quantization import Decoding
 
 
 class Scaled(NamedTuple):
@@ -41,7 +38,7 @@ def fake_quantize(recipe: Recipe, x: np.ndarray, *operands: Any) -> tuple[np.nda
 
 
 def dequantize(
-    decoding: "Decoding",
+    decoding: Decoding,
     data: np.ndarray,
     stored: np.ndarray,
     tensor_scale: np.ndarray | None,

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from cuquant.arrays import FLOAT32, INT32, UINT8, UINT32, round_up
-from cuquant.formats import E2M1, E4M3, FORMATS, Format, mx_carry
-from cuquant.quantizer import Recipe
+from cuquant.core.arrays import FLOAT32, INT32, UINT8, UINT32, round_up
+from cuquant.core.formats import E2M1, E4M3, FORMATS, Format, mx_carry
+from cuquant.core.options import Recipe
 from cuquant.reference import elements
 from cuquant.reference.blocks import Blocks
 

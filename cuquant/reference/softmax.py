@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cuquant.arrays import FLOAT64
+from cuquant.core.arrays import FLOAT64
 
 
 def softmax(x: np.ndarray, axis: int, multiplier: float) -> np.ndarray:

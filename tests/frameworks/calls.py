@@ -3,7 +3,7 @@
 import numpy as np
 
 import cuquant as cq
-from cuquant.arrays import FLOAT32
+from cuquant.core.arrays import FLOAT32
 from cuquant.interop import to_host
 from tests.frameworks.places import map_arrays
 from tests.helpers import assert_same_bits, assert_same_parts, normal

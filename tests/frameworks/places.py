@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cuquant import QuantizedArray
-from cuquant.arrays import BFLOAT16
+from cuquant.core.arrays import BFLOAT16
 from tests.backends import BACKENDS
 
 

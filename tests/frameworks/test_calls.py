@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import FLOAT16, FLOAT32
+from cuquant.core.arrays import FLOAT16, FLOAT32
 from cuquant.interop import to_host
 from tests.frameworks.calls import BIAS, CALLS, GRAD, ROW_SCALE, WEIGHT, X, assert_same_results
 from tests.frameworks.places import map_arrays

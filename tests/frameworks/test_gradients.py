@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cuquant.interop import to_host
 from cuquant.ops.activation_gradients import __all__ as BACKWARDS
 from tests.frameworks import calls

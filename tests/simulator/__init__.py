@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuquant.arrays import UINT8, VECTOR_BYTES
+from cuquant.core.arrays import UINT8, VECTOR_BYTES
 from cuquant.cuda.params import pack_field
 from cuquant.cuda.plan import Device
 from cuquant.interop import KINDS

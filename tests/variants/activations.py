@@ -1,5 +1,5 @@
 from cuquant import DelayedScaling, Quantizer
-from cuquant.arrays import FLOAT32
+from cuquant.core.arrays import FLOAT32
 from tests.activations import GATED, NAMES, input_shape, run
 from tests.helpers import DTYPES, pairwise
 from tests.variants import ARCHITECTURES

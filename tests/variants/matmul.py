@@ -1,7 +1,7 @@
 import numpy as np
 
 import cuquant as cq
-from cuquant.cuda.matmul_tilings import HOPPER, candidates
+from cuquant.cuda.matmul.tilings import HOPPER, candidates
 from tests.helpers import HALF_DTYPES, pairwise
 from tests.products import forced
 from tests.sketch import DEVICES

@@ -1,5 +1,5 @@
 import cuquant as cq
-from cuquant.arrays import FLOAT32
+from cuquant.core.arrays import FLOAT32
 from tests.helpers import DTYPES
 from tests.variants import ARCHITECTURES
 

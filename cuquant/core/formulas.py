@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuquant import checks
-from cuquant.arrays import Shape
+from cuquant.core import checks
+from cuquant.core.arrays import Shape
 
 Point: TypeAlias = tuple[np.ndarray, np.ndarray]  # values and slopes
 

@@ -8,13 +8,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from cuquant import checks, slicing
-from cuquant.arrays import FLOAT32, Array, DType, Shape, Spec, device_name
-from cuquant.compiling import is_compiling
-from cuquant.formats import FORMATS, Block, Scheme, checked_block, find_format
+from cuquant.core import checks
+from cuquant.core.arrays import FLOAT32, Array, DType, Shape, Spec, device_name
+from cuquant.core.compiling import is_compiling
+from cuquant.core.formats import FORMATS, Block, Scheme, checked_block, find_format
 from cuquant.interop import as_array, find_kind, host_copy, kind_of, spec_of, to_host
 from cuquant.interop.kind import TRACED
-from cuquant.quantizer import as_counts
+from cuquant.quantized import slicing
+from cuquant.quantized.quantizer import as_counts
 from cuquant.reference import elements
 
 PART_NAMES = ("data", "scales", "tensor_scale", "groups")
@@ -229,7 +230,7 @@ def _as_part(name: str, value: Any, dtype: DType, float_type: str | None = None)
 
 @cache
 def _join_jax() -> None:
-    import cuquant.interop.jax_tree  # noqa: F401
+    import cuquant.quantized.jax_tree  # noqa: F401
 
 
 def _is_per_row(tensor_scale: Array, data: Shape) -> bool:

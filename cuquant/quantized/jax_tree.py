@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from cuquant.arrays import DType, Shape, Spec
-from cuquant.formats import Scheme
-from cuquant.quantized import PART_NAMES, QuantizedArray
+from cuquant.core.arrays import DType, Shape, Spec
+from cuquant.core.formats import Scheme
+from cuquant.quantized.array import PART_NAMES, QuantizedArray
 
 _KEYS = [jax.tree_util.GetAttrKey(name) for name in PART_NAMES]
 

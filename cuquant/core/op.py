@@ -6,13 +6,23 @@ flat, to `cuquant.interop.call`. Array kinds know nothing else of an op.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, HOST, UINT8, VALUE_DTYPES, VECTOR_BYTES, DType, Layout, Spec
-from cuquant.arrays import device_name as where
-from cuquant.checks import blame, either
+from cuquant.core.arrays import (
+    BFLOAT16,
+    HOST,
+    UINT8,
+    VALUE_DTYPES,
+    VECTOR_BYTES,
+    Array,
+    DType,
+    Layout,
+    Spec,
+)
+from cuquant.core.arrays import device_name as where
+from cuquant.core.checks import blame, either
 
 
 class Operand(NamedTuple):
@@ -48,6 +58,23 @@ class Operand(NamedTuple):
             )
 
 
+Gradients: TypeAlias = dict[str, Array]  # by operand name, in any float dtype
+RESULT = "result"
+
+
+class Request(NamedTuple):
+    framework: Any  # an interop Framework, which converts and sums its own arrays
+    wanted: dict[str, Spec]  # the operands that need a gradient
+
+
+class Rule(NamedTuple):
+    """An op's backward rule, written over other ops so that every framework can use it."""
+
+    # (request, the forward's options, the result's gradient, *what it reads)
+    backward: Callable[..., Gradients]
+    reads: tuple[str, ...] | None = None  # operands by name, or RESULT. None is every operand
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """The first operand decides where a call runs, and what kind of array it returns.
@@ -64,6 +91,7 @@ class Op:
     # (plan, options, *operand buffers, *result buffers), all dense and aligned. Adds launches.
     plan: Callable[..., None]
     quantizes: bool = False  # its first results are the parts of a QuantizedArray
+    gradient: Rule | None = None
 
     def __post_init__(self) -> None:
         OPS[self.key] = self

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from math import ceil, hypot, sqrt
 from typing import NamedTuple
 
-from cuquant.arrays import BFLOAT16, DType, ceil_div, next_power_of_two, round_up
+from cuquant.core.arrays import BFLOAT16, DType, ceil_div, next_power_of_two, round_up
+from cuquant.core.formats import MX_BLOCK
 from cuquant.cuda.plan import Device
-from cuquant.formats import MX_BLOCK
 
 HOPPER = 90
 MOST_UNSORTED_PAIRS = 64  # UnsortedPairs in groups.cuh

@@ -9,8 +9,8 @@ from dataclasses import replace
 from math import prod
 from typing import TypeAlias
 
-from cuquant.arrays import UINT32, Spec, ceil_div, next_power_of_two
-from cuquant.checks import axis_index
+from cuquant.core.arrays import UINT32, Spec, ceil_div, next_power_of_two
+from cuquant.core.checks import axis_index
 from cuquant.cuda import copy, drivers, sinks, slots
 from cuquant.cuda.drivers import PATCH_ROWS, VECTOR, WARP_VALUES, Source
 from cuquant.cuda.params import Buffer, Struct, struct

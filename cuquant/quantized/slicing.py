@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import Array, Shape, ceil_div
-from cuquant.formats import FORMATS, Scheme
+from cuquant.core.arrays import Array, Shape, ceil_div
+from cuquant.core.formats import FORMATS, Scheme
 from cuquant.interop import to_host
 from cuquant.reference.blocks import group_ends
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from cuquant import checks
-from cuquant.arrays import FLOAT32, INT8, UINT8, DType, Shape, Spec, ceil_div
+from cuquant.core import checks
+from cuquant.core.arrays import FLOAT32, INT8, UINT8, DType, Shape, Spec, ceil_div
 
 Block: TypeAlias = str | int | tuple[int, int]
 

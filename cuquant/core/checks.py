@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, VALUE_DTYPES, DType
-from cuquant.compiling import is_compiling
+from cuquant.core.arrays import BFLOAT16, VALUE_DTYPES, DType
+from cuquant.core.compiling import is_compiling
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _DTYPES_BY_NAME = {dtype.name: dtype for dtype in VALUE_DTYPES}

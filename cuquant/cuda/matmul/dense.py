@@ -1,20 +1,18 @@
 """Plans the MXFP4 products."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.arrays import BFLOAT16, FLOAT16, FLOAT32, DType, ceil_div, round_up
-from cuquant.cuda import matmul_tilings
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, DType, ceil_div, round_up
+from cuquant.core.formats import MX_BLOCK
+from cuquant.core.options import Product
 from cuquant.cuda.drivers import VECTOR
-from cuquant.cuda.matmul_tilings import HOPPER, DecodeTiling, Problem, Tiling
+from cuquant.cuda.matmul import tilings as matmul_tilings
+from cuquant.cuda.matmul.tilings import HOPPER, DecodeTiling, Problem, Tiling
 from cuquant.cuda.params import Buffer, Field, Struct, divider, instance, struct
 from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
 from cuquant.cuda.tensor_maps import Boxes, tensor_map
-from cuquant.formats import MX_BLOCK
-
-if TYPE_CHECKING:
-    from cuquant.ops.matmul import Product
 
 THREADS = 256  # of the small kernels in rows.cu
 _GROUP_THREADS = 4 * WARP
@@ -75,12 +73,14 @@ def store_product(y: Buffer) -> Struct:
     return struct("StoreProduct", y.dtype, y.shape[-1] % 4 == 0, y=y)
 
 
-def matmul(
+def linear(
     plan: Plan,
-    options: "Product",
+    options: Product,
     x: Buffer,
     codes: Buffer,
     scales: Buffer,
+    tensor_scale: Buffer | None,
+    zero_points: Buffer | None,
     bias: Buffer | None,
     y: Buffer,
 ) -> None:

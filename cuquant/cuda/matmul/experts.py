@@ -1,13 +1,14 @@
 """Plans the mixtures of experts: routing on the device, then the products of `matmul`."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from cuquant.arrays import FLOAT32, INT32, INT64, ceil_div
-from cuquant.cuda import activations, matmul_tilings
+from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div
+from cuquant.core.formulas import Activation
+from cuquant.core.options import ExpertLayer, Product
+from cuquant.cuda import activations
 from cuquant.cuda.drivers import VECTOR
-from cuquant.cuda.matmul import (
+from cuquant.cuda.matmul import tilings as matmul_tilings
+from cuquant.cuda.matmul.dense import (
     THREADS,
     TokenTiles,
     Weights,
@@ -17,14 +18,9 @@ from cuquant.cuda.matmul import (
     multiply_tiles,
     store_product,
 )
-from cuquant.cuda.matmul_tilings import DecodeTiling
+from cuquant.cuda.matmul.tilings import DecodeTiling
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import WARP, Plan, kernel
-from cuquant.formulas import Activation
-
-if TYPE_CHECKING:
-    from cuquant.ops.matmul import Product
-    from cuquant.ops.moe import Gate
 
 _SORT_THREADS = 1024
 _SUMMED_SLOTS = 8  # the most that decode_and_sum takes
@@ -114,13 +110,15 @@ class _Router:
         return rows
 
 
-def moe_matmul(
+def moe_linear(
     plan: Plan,
-    options: "Product",
+    options: Product,
     x: Buffer,
     indices: Buffer,
     codes: Buffer,
     scales: Buffer,
+    tensor_scale: Buffer | None,
+    zero_points: Buffer | None,
     bias: Buffer | None,
     y: Buffer,
 ) -> None:
@@ -147,14 +145,18 @@ def _gated_product(
 
 def moe(
     plan: Plan,
-    gate: "Gate",
+    layer: ExpertLayer,
     x: Buffer,
     indices: Buffer,
     routing_weights: Buffer,
     gate_up: Buffer,
     gate_up_scales: Buffer,
+    gate_up_tensor_scale: Buffer | None,
+    gate_up_zero_points: Buffer | None,
     down: Buffer,
     down_scales: Buffer,
+    down_tensor_scale: Buffer | None,
+    down_zero_points: Buffer | None,
     gate_up_bias: Buffer | None,
     down_bias: Buffer | None,
     y: Buffer,
@@ -167,7 +169,7 @@ def moe(
     second = Weights(down, down_scales, down_bias)
     if hidden.size:
         first = Weights(gate_up, gate_up_scales, gate_up_bias)
-        _gated_product(plan, router, gate.activation, x, first, hidden)
+        _gated_product(plan, router, layer.activation, x, first, hidden)
     tokens, slots = indices.shape
     # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.
     are_few = slots <= _SUMMED_SLOTS and (tokens == 1 or 4 * indices.size <= experts)

@@ -1,0 +1,77 @@
+"""The settings of each op: hashable records, which both back ends read and plans are cached by."""
+
+from typing import NamedTuple
+
+from cuquant.core.arrays import FLOAT32, DType, Shape, Spec
+from cuquant.core.formats import Scheme
+from cuquant.core.formulas import Activation, Clamp
+
+
+class Recipe(NamedTuple):
+    """A quantizer's settings without its arrays: the part that plans depend on."""
+
+    scheme: Scheme
+    scale_rule: str
+    amax_epsilon: float = 0.0
+    qmin: int = -127
+    qmax: int = 127
+
+
+class Decoding(NamedTuple):
+    scheme: Scheme
+    shape: Shape
+    dtype: DType
+
+
+class Update(NamedTuple):
+    target: float  # what the chosen magnitude is scaled to
+    most_recent: bool
+
+
+class SoftmaxOptions(NamedTuple):
+    axis: int
+    multiplier: float
+
+
+class HadamardOptions(NamedTuple):
+    scale: float  # 1 if the scale is an array, and so an operand
+    axis: int
+    block: int | None
+    transpose: bool
+
+
+class Product(NamedTuple):
+    transpose: bool
+    dtype: DType | None
+    weight: Scheme = Scheme("mxfp4", 32)
+
+    def outputs_and_inputs(self, weight: Shape) -> tuple[int, int]:
+        rows, depth = weight[-2:]
+        return (depth, rows) if self.transpose else (rows, depth)
+
+    def result_dtype(self, x: Spec) -> DType:
+        dtype = self.dtype or x.dtype
+        if dtype not in (x.dtype, FLOAT32):
+            raise TypeError(f"dtype must be x's, {x.dtype}, or float32, not {dtype}")
+        return dtype
+
+
+class Gate(NamedTuple):
+    """The settings of the `clamped_swiglu` between an expert's two products."""
+
+    limit: float
+    alpha: float
+    linear_offset: float
+    interleave: int
+
+    @property
+    def activation(self) -> Activation:
+        return Activation("silu", self.interleave, Clamp(*self[:3]))
+
+
+class ExpertLayer(NamedTuple):
+    """Two products through experts, with a gated activation between them."""
+
+    activation: Activation
+    gate_up: Scheme
+    down: Scheme
