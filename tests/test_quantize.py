@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
-from cuquant.core.formats import E2M1, FORMATS, MX_RULES, Format
+from cuquant.core.formats import E2M1, FORMATS, FP8_SCALING, MX_RULES, MX_SCALING, Format
 from cuquant.cuda import drivers, fusion
 from tests.helpers import (
     DTYPES,
@@ -151,12 +151,12 @@ def test_tensors_on_both_sides_of_one_block(kernels, name, size):
 
 
 def test_a_format_of_known_parts_is_one_row(kernels, monkeypatch):
-    monkeypatch.setitem(FORMATS, "fp4", Format("fp4", E2M1, "fp8", (32,), ("absmax",)))
+    monkeypatch.setitem(FORMATS, "fp4", Format("fp4", E2M1, FP8_SCALING, (32,), ("absmax",)))
     check(kernels, varied((9, 72)), cq.Quantizer("fp4"))
 
 
 def test_a_new_format_may_have_long_blocks_of_scale_bytes(kernels, monkeypatch):
-    monkeypatch.setitem(FORMATS, "long_mx", Format("long_mx", E2M1, "mx", (256,), MX_RULES))
+    monkeypatch.setitem(FORMATS, "long_mx", Format("long_mx", E2M1, MX_SCALING, (256,), MX_RULES))
     check(kernels, varied((520, 8)), cq.Quantizer("long_mx", axis=0), decodes=False)
 
 

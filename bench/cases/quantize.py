@@ -50,8 +50,8 @@ def sample(shape: Shape, dtype: DType) -> Array:
     return x
 
 
-def stored_bytes(quantizer: cq.Quantizer, shape: Shape) -> int:
-    return sum(part.nbytes for part in quantizer._recipe.scheme.parts(shape, None) if part)
+def stored_bytes(quantizer: cq.Quantizer, shape: Shape, dtype: DType = BFLOAT16) -> int:
+    return sum(part.nbytes for part in quantizer._recipe.scheme.parts(shape, None, dtype) if part)
 
 
 def _reads(quantizer: cq.Quantizer) -> int:
@@ -81,7 +81,7 @@ def encoding(
     dtype: DType = BFLOAT16,
 ) -> Case:
     quantizer, size = cq.Quantizer(name, **options), prod(shape) * dtype.itemsize
-    written = stored_bytes(quantizer, shape) if op is cq.quantize else size
+    written = stored_bytes(quantizer, shape, dtype) if op is cq.quantize else size
     return Case(
         _title(op.__name__, name, options, shape, dtype),
         lambda: (sample(shape, dtype),),
@@ -108,7 +108,7 @@ def decoding(
         lambda: (cq.quantize(normal(shape, dtype), quantizer),),
         cq.dequantize,
         _check_decoding,
-        stored_bytes(quantizer, shape) + prod(shape) * dtype.itemsize,
+        stored_bytes(quantizer, shape, dtype) + prod(shape) * dtype.itemsize,
         target=target,
         peers=quantize_peers.DECODERS[name] if target else {},
     )

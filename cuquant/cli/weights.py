@@ -135,9 +135,9 @@ class Weight:
             )
         return noise
 
-    def _parts(self, quantizer: cq.Quantizer) -> tuple[Spec, Spec, Spec | None]:
+    def _parts(self, quantizer: cq.Quantizer) -> tuple[Spec, ...]:
         with blame(self.name):
-            return quantizer._recipe.scheme.parts(self.shape, None)
+            return quantizer._recipe.scheme.parts(self.shape, None, np.dtype(np.float32))
 
     def measure(self, quantizers: list[cq.Quantizer]) -> list[Tally]:
         tallies = []

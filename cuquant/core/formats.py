@@ -1,7 +1,7 @@
 """Formats as data, and the shapes of the parts that each one stores."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,7 @@ RUN_LENGTHS = tuple(2**power for power in range(4, 13))
 TILE_SIDES = (16, 32, 64, 128)
 MX_BLOCK = 32
 MX_RULES = ("rceil", "floor", "even", "ceil")
+INT4_ZERO = 8  # the code of zero, where there are no zero points
 
 
 @dataclass(frozen=True)
@@ -26,24 +27,44 @@ class Element:
     storage: DType = UINT8
 
 
-INTEGER = Element("Int8", 8, 127.0, INT8, storage=INT8)
+INTEGER8 = Element("Int8", 8, 127.0, INT8, storage=INT8)
+INTEGER4 = Element("Int4", 4, 7.0, INT8)
 E4M3 = Element("E4M3", 8, 448.0, np.dtype(ml_dtypes.float8_e4m3fn))
 E5M2 = Element("E5M2", 8, 57344.0, np.dtype(ml_dtypes.float8_e5m2))
 E2M1 = Element("E2M1", 4, 6.0, np.dtype(ml_dtypes.float4_e2m1fn))
 NF4 = Element("NF4", 4, 1.0, FLOAT32)
 
 
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """How a format's scales are stored. Each back end keeps the rule that computes them."""
+
+    options: tuple[str, ...]  # which of Quantizer's keywords apply, beside those that always do
+    dtype: DType = FLOAT32
+    takes_value_dtype: bool = False  # any of the three in place of `dtype`, and x's if computed
+    byte_type: str | None = None  # the narrow float in ml_dtypes that uint8 scales stand for
+    has_tensor_scale: bool = False  # a float32 scale lies over them
+    may_be_delayed: bool = False
+
+
+_COMMON = ("scale", "groups", "rounding")
+INT8_SCALING = Scaling((*_COMMON, "qmin", "qmax"))
+INT4_SCALING = Scaling(("symmetric",), takes_value_dtype=True)
+FP8_SCALING = Scaling((*_COMMON, "amax_epsilon"), may_be_delayed=True)
+MX_SCALING = Scaling(("groups", "rounding"), UINT8, byte_type="float8_e8m0fnu")
+NVFP4_SCALING = Scaling(
+    (*_COMMON, "row_scaled"), UINT8, byte_type="float8_e4m3fn", has_tensor_scale=True
+)
+NF4_SCALING = Scaling(("scale", "groups"))
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
     element: Element
-    family: Literal["int8", "fp8", "mx", "nvfp4", "nf4"]  # how scales are computed and stored
+    scaling: Scaling
     blocks: tuple[Block, ...]  # the default first
     scale_rules: tuple[str, ...]  # the default first
-
-    @property
-    def scale_dtype(self) -> DType:
-        return UINT8 if self.family in ("mx", "nvfp4") else FLOAT32
 
 
 _TILES = tuple((rows, columns) for rows in TILE_SIDES for columns in TILE_SIDES)
@@ -52,14 +73,15 @@ _ANY_BLOCK = ("tensor", "row", *RUN_LENGTHS, *_TILES)
 FORMATS = {
     format.name: format
     for format in (
-        Format("int8", INTEGER, "int8", _ANY_BLOCK, ("absmax",)),
-        Format("fp8_e4m3", E4M3, "fp8", _ANY_BLOCK, ("absmax", "pow2")),
-        Format("fp8_e5m2", E5M2, "fp8", _ANY_BLOCK, ("absmax", "pow2")),
-        Format("mxfp8", E4M3, "mx", (MX_BLOCK,), MX_RULES),
-        Format("mxfp8_e5m2", E5M2, "mx", (MX_BLOCK,), MX_RULES),
-        Format("mxfp4", E2M1, "mx", (MX_BLOCK,), MX_RULES),
-        Format("nvfp4", E2M1, "nvfp4", (16, (16, 16)), ("absmax", "mse")),
-        Format("nf4", NF4, "nf4", (64, "tensor", "row", *RUN_LENGTHS), ("absmax",)),
+        Format("int8", INTEGER8, INT8_SCALING, _ANY_BLOCK, ("absmax",)),
+        Format("fp8_e4m3", E4M3, FP8_SCALING, _ANY_BLOCK, ("absmax", "pow2")),
+        Format("fp8_e5m2", E5M2, FP8_SCALING, _ANY_BLOCK, ("absmax", "pow2")),
+        Format("mxfp8", E4M3, MX_SCALING, (MX_BLOCK,), MX_RULES),
+        Format("mxfp8_e5m2", E5M2, MX_SCALING, (MX_BLOCK,), MX_RULES),
+        Format("mxfp4", E2M1, MX_SCALING, (MX_BLOCK,), MX_RULES),
+        Format("nvfp4", E2M1, NVFP4_SCALING, (16, (16, 16)), ("absmax", "mse")),
+        Format("nf4", NF4, NF4_SCALING, (64, "tensor", "row", *RUN_LENGTHS), ("absmax",)),
+        Format("int4", INTEGER4, INT4_SCALING, (128, "row", *RUN_LENGTHS), ("absmax",)),
     )
 }
 
@@ -87,10 +109,24 @@ def checked_block(function: str, format: Format, block: object) -> Block:
 def _blocks_of(format: Format) -> str:
     if "row" not in format.blocks:
         return f"block={checks.either(format.blocks)}"
-    choices = ["'tensor'", "'row'", "a power of two from 16 to 4096"]
+    choices = [repr(name) for name in ("tensor", "row") if name in format.blocks]
+    choices.append("a power of two from 16 to 4096")
     if _TILES[0] in format.blocks:
         choices.append("a pair of powers of two from 16 to 128")
     return f"block={checks.either(choices)}"
+
+
+class Parts(NamedTuple):
+    """What a quantized array stores: arrays, or their specs or buffers. Absent ones are None."""
+
+    data: Any
+    scales: Any
+    tensor_scale: Any = None
+    groups: Any = None
+    zero_points: Any = None
+
+
+PART_NAMES = Parts._fields
 
 
 class Scheme(NamedTuple):
@@ -100,6 +136,14 @@ class Scheme(NamedTuple):
     block: Block
     axis: int = -1
     row_scaled: bool = False
+    symmetric: bool = True  # or else there are zero points
+
+    @property
+    def widest_block(self) -> Block:
+        """What shares the widest scale: the `tensor_scale` if there is one."""
+        if FORMATS[self.format].scaling.has_tensor_scale:
+            return "row" if self.row_scaled else "tensor"
+        return self.block
 
     def moved(self, shape: Shape) -> Shape:
         """`shape` with the blocked axis last, as the parts are laid out."""
@@ -113,8 +157,8 @@ class Scheme(NamedTuple):
         per_byte = 8 // FORMATS[self.format].element.bits
         return width % (self.block if isinstance(self.block, int) else per_byte) == 0
 
-    def parts(self, shape: Shape, groups: Spec | None) -> tuple[Spec, Spec, Spec | None]:
-        """The data, scales and tensor_scale of an array of `shape`."""
+    def parts(self, shape: Shape, groups: Spec | None, dtype: DType) -> Parts:
+        """The specs of the parts that values of `shape` and `dtype` are quantized to."""
         format = FORMATS[self.format]
         *leading, width = self.moved(shape)
         whole = () if groups is None else self._group_shape(shape, groups)
@@ -135,11 +179,14 @@ class Scheme(NamedTuple):
         else:
             scales = each_row if self.block == "row" else whole
 
+        scaling = format.scaling
         tensor_scale = Spec(each_row if self.row_scaled else whole, FLOAT32)
-        return (
-            Spec(data, format.element.storage),
-            Spec(scales, format.scale_dtype),
-            tensor_scale if format.family == "nvfp4" else None,
+        return Parts(
+            data=Spec(data, format.element.storage),
+            scales=Spec(scales, dtype if scaling.takes_value_dtype else scaling.dtype),
+            tensor_scale=tensor_scale if scaling.has_tensor_scale else None,
+            groups=groups,
+            zero_points=None if self.symmetric else Spec(scales, UINT8),
         )
 
     def _group_shape(self, shape: Shape, groups: Spec) -> Shape:

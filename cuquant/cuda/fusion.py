@@ -55,7 +55,7 @@ def warp_sink(plan: Plan, target: Quantization) -> tuple[Struct, int] | None:
     Fragments must then stand in lanes as their columns do in a block. Groups are not looked at.
     """
     block = target.recipe.scheme.block
-    if isinstance(block, tuple) or (target.format.family == "nvfp4" and target.is_computed):
+    if isinstance(block, tuple) or (target.format.scaling.has_tensor_scale and target.is_computed):
         return None
     if not target.is_computed:
         lanes = block // VECTOR if isinstance(block, int) else 1
@@ -95,8 +95,8 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
         counts = plan.on_device(target.groups)
         groups = slots.find_groups(plan, counts, source.matrix[0])
         source = drivers.padded(source, groups.end)
-        if target.counts is not None:
-            copy.copy(plan, counts, target.counts)
+        if target.parts.groups is not None:
+            copy.copy(plan, counts, target.parts.groups)
 
     block, widest = target.recipe.scheme.block, target.widest_block
     flat = target.recipe.scheme.joins_rows(target.width)
@@ -138,8 +138,8 @@ def _wide_scaler(
     if not target.is_computed:
         return sinks.known_scaler(plan, target)
     shape, scheme, widest = target.spec.shape, target.recipe.scheme, target.widest_block
-    _, scales, tensor_scale = scheme.parts(shape, target.groups.spec if target.groups else None)
-    peaks = plan.zeros(((tensor_scale or scales).size + 1,), UINT32)
+    parts = scheme.parts(shape, target.groups.spec if target.groups else None, target.spec.dtype)
+    peaks = plan.zeros(((parts.tensor_scale or parts.scales).size + 1,), UINT32)
     each = slots.of_block(widest, scheme.moved(shape), groups)
     measure = struct("Measure", each, peaks=peaks, slots=each)
     if split is None or widest == "tensor":
@@ -160,8 +160,10 @@ def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) 
         return drivers.transpose(plan, source, found[0], split, returns=returns)
     # A first pass gives only float32 scales: bytes need a driver that holds their block. And only a
     # plain load is sure to yield zeros past the matrix's edge, where there is no slot for a peak.
-    family = target.format.family
-    is_held = family == "mx" or (family == "nvfp4" and isinstance(scheme.block, tuple))
+    scaling = target.format.scaling
+    is_held = (
+        isinstance(scheme.block, tuple) if scaling.has_tensor_scale else bool(scaling.byte_type)
+    )
     if not is_held and (source.pointwise or target.widest_block == "tensor"):
         sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, split=split))
         return drivers.transpose(plan, source, sink, split, returns=returns)

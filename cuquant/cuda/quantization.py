@@ -13,7 +13,11 @@ from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import Plan, kernel
 
 SWIZZLE_THREADS = 256
-_SCALE_ENCODINGS = {"mx": "E8M0Scale", "nvfp4": "E4M3Scale"}
+_SCALE_ENCODINGS = {
+    "float8_e8m0fnu": "E8M0Scale",
+    "float8_e4m3fn": "E4M3Scale",
+    None: "Float32Scale",
+}
 
 
 def pass_through(plan: Plan, options: None, x: Buffer, target: Target) -> None:
@@ -35,6 +39,7 @@ def dequantize(
     scales: Buffer,
     tensor_scale: Buffer | None,
     counts: Buffer | None,
+    zero_points: Buffer | None,
     y: Buffer,
 ) -> None:
     if not y.size:
@@ -43,7 +48,7 @@ def dequantize(
     format, moved, block = FORMATS[scheme.format], scheme.moved(shape), scheme.block
     groups = None if counts is None else slots.find_groups(plan, counts, moved[0])
 
-    encoding = _SCALE_ENCODINGS.get(format.family, "Float32Scale")
+    encoding = _SCALE_ENCODINGS[format.scaling.byte_type]
     inner = _stored(plan, encoding, scales, slots.of_block(block, moved, groups))
     outer = struct("Nothing")
     if tensor_scale is not None:

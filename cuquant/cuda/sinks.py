@@ -1,11 +1,28 @@
 """Plans the structs of a quantizing sink: its element, rule, scaler, rounding and output."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from cuquant.core.arrays import Spec, ceil_div
-from cuquant.core.formats import E2M1, E4M3, FORMATS, INTEGER, Block, Element, Format, mx_carry
+from cuquant.core.formats import (
+    E2M1,
+    E4M3,
+    FORMATS,
+    FP8_SCALING,
+    INT8_SCALING,
+    INTEGER8,
+    MX_SCALING,
+    NF4_SCALING,
+    NVFP4_SCALING,
+    Block,
+    Element,
+    Format,
+    Parts,
+    Scaling,
+    mx_carry,
+)
 from cuquant.core.options import Recipe
 from cuquant.cuda.params import Buffer, Struct, struct
 from cuquant.cuda.plan import Plan
@@ -25,10 +42,7 @@ class Quantization:
     groups: Buffer | None
     multiplier: Buffer | None
     history: Buffer | None
-    data: Buffer | None = None
-    scales: Buffer | None = None
-    tensor_scale: Buffer | None = None
-    counts: Buffer | None = None  # takes a copy of `groups`
+    parts: Parts = Parts(None, None)  # noqa: RUF009
     round_trip: Buffer | None = None  # takes the decoded values, in place of all the parts
 
     @property
@@ -41,15 +55,13 @@ class Quantization:
 
     @property
     def widest_block(self) -> Block:
-        """What shares the widest scale: the only one, except in nvfp4."""
-        scheme = self.recipe.scheme
-        if self.format.family == "nvfp4":
-            return "row" if scheme.row_scaled else "tensor"
-        return scheme.block
+        return self.recipe.scheme.widest_block
 
     @property
     def widest_scales(self) -> Buffer | None:
-        return self.tensor_scale if self.format.family == "nvfp4" else self.scales
+        return (
+            self.parts.tensor_scale if self.format.scaling.has_tensor_scale else self.parts.scales
+        )
 
     @property
     def is_computed(self) -> bool:
@@ -94,26 +106,32 @@ def known_scaler(plan: Plan, target: Quantization) -> Struct:
 def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
     """The whole sink, round the scaler of the widest scale."""
     recipe, element = target.recipe, target.format.element
-    if target.format.family == "nvfp4":
+    if target.format.scaling.has_tensor_scale:
         block = recipe.scheme.block
         scope = in_lanes(2, ceil_div(target.width, block)) if isinstance(block, int) else HELD
         searches = recipe.scale_rule == "mse"
         scaler = struct(
-            "TwoLevel", scaler, scope, searches, scales=target.scales, outer=scaler, scope=scope
+            "TwoLevel",
+            scaler,
+            scope,
+            searches,
+            scales=target.parts.scales,
+            outer=scaler,
+            scope=scope,
         )
 
     rounding = struct("Nearest")
     if target.seed is not None:
         rounding = struct("Stochastic", target.seed.dtype, seed=plan.scalar(target.seed))
     limits = {"lowest": float(recipe.qmin), "highest": float(recipe.qmax)}
-    encoder = struct(element.name, **limits) if element is INTEGER else struct(element.name)
+    encoder = struct(element.name, **limits) if element is INTEGER8 else struct(element.name)
     quantizer = struct(
         "Quantizer", encoder, scaler, rounding, scaler=scaler, rounding=rounding, element=encoder
     )
-    if target.data is None:
+    if target.parts.data is None:
         array = target.round_trip
         return struct("RoundTrip", quantizer, target.spec.dtype, quantizer=quantizer, array=array)
-    codes = code_array(element, target.data, target.width)
+    codes = code_array(element, target.parts.data, target.width)
     return struct("Encode", quantizer, quantizer=quantizer, output=codes)
 
 
@@ -124,16 +142,29 @@ def code_array(element: Element, data: Buffer, width: int) -> Struct:
 
 
 def _rule(target: Quantization) -> Struct:
-    recipe, element, family = target.recipe, target.format.element, target.format.family
-    if family == "mx":
-        return struct("MxRule", element.name, carry=np.uint32(mx_carry(element, recipe.scale_rule)))
-    if family == "int8":
-        return struct("Int8Rule", highest=float(recipe.qmax))
-    if family == "nf4":
-        return struct("Nf4Rule")
+    return _RULES[target.format.scaling](target)
+
+
+def _mx_rule(target: Quantization) -> Struct:
+    element = target.format.element
+    carry = mx_carry(element, target.recipe.scale_rule)
+    return struct("MxRule", element.name, carry=np.uint32(carry))
+
+
+def _reciprocal_rule(recipe: Recipe, largest: float) -> Struct:
     return struct(
         "ReciprocalRule",
-        largest=E2M1.largest * E4M3.largest if family == "nvfp4" else element.largest,
+        largest=largest,
         least_peak=abs(recipe.amax_epsilon),  # -0 would compare as the largest of all
         kept_bits=_SIGN_AND_EXPONENT if recipe.scale_rule == "pow2" else _ALL_BITS,
     )
+
+
+# The rule of each widest scale.
+_RULES: dict[Scaling, Callable[[Quantization], Struct]] = {
+    INT8_SCALING: lambda target: struct("Int8Rule", highest=float(target.recipe.qmax)),
+    FP8_SCALING: lambda target: _reciprocal_rule(target.recipe, target.format.element.largest),
+    MX_SCALING: _mx_rule,
+    NVFP4_SCALING: lambda target: _reciprocal_rule(target.recipe, E2M1.largest * E4M3.largest),
+    NF4_SCALING: lambda target: struct("Nf4Rule"),
+}

@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 from cuquant.core.arrays import Array, Shape, Spec
 from cuquant.core.checks import blame
 from cuquant.core.compiling import is_compiling
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import FORMATS, PART_NAMES, Parts
 from cuquant.core.op import Op, Operand
 from cuquant.core.options import Recipe
 from cuquant.cuda.params import Buffer
 from cuquant.cuda.plan import Plan
 from cuquant.cuda.sinks import Quantization
 from cuquant.interop import as_array, call, find_kind, kind_of
-from cuquant.quantized.array import PART_NAMES, QuantizedArray
+from cuquant.quantized.array import QuantizedArray
 from cuquant.quantized.delayed import DelayedScaling
 from cuquant.quantized.quantizer import QUANTIZER_OPERANDS, Quantizer
 from cuquant.reference import quantization as host
@@ -104,7 +104,7 @@ class Quantizing:
                 f"{recipe.qmax}; fake_quantize takes wider ranges"
             )
         _, _, groups, _, _ = specs[self._count :]
-        return (*recipe.scheme.parts(values.shape, groups), groups, *others)
+        return (*recipe.scheme.parts(values.shape, groups, values.dtype), *others)
 
     def _reference(self, options: tuple[Any, Recipe], *arrays: Any) -> tuple[Any, ...]:
         own, recipe = options
@@ -115,10 +115,13 @@ class Quantizing:
     def _plan(self, plan: Plan, options: tuple[Any, Recipe], *buffers: Any) -> None:
         own, recipe = options
         operands: Sequence[Buffer | None] = buffers[: self._count]
-        end = self._count + len(QUANTIZER_OPERANDS) + _PARTS
+        first = self._count + len(QUANTIZER_OPERANDS)
+        end = first + _PARTS
         values = self._plain.results(own, *[buffer and buffer.spec for buffer in operands])[0]
         assert values is not None
-        target = Quantization(recipe, values, *buffers[self._count : end])
+        scale, seed, groups, multiplier, history = buffers[self._count : first]
+        parts = Parts(*buffers[first:end])
+        target = Quantization(recipe, values, scale, seed, groups, multiplier, history, parts)
         self._plain.plan(plan, own, *operands, target, *buffers[end:])
 
 

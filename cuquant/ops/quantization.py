@@ -3,7 +3,7 @@
 from typing import Any
 
 from cuquant.core import checks
-from cuquant.core.arrays import FLOAT32, INT8, UINT8, Array, Spec, round_up
+from cuquant.core.arrays import FLOAT32, INT8, UINT8, VALUE_DTYPES, Array, Spec, round_up
 from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.core.options import Decoding, Recipe
 from cuquant.cuda import quantization as gpu
@@ -32,6 +32,7 @@ def quantize(
     mxfp4               E2M1     32                                 "ceil"
     nvfp4               E2M1     16, (16, 16)                       "absmax", "mse"
     nf4                 NF4      64, "tensor", "row", n             "absmax"
+    int4                -8..7    128, "row", n                      "absmax"
     ==================  =======  =================================  ===========================
 
     Parameters
@@ -58,16 +59,15 @@ def _dequantized(decoding: Decoding, *parts: Spec | None) -> tuple[Spec]:
     return (Spec(decoding.shape, decoding.dtype),)
 
 
-_DATA = Operand("data", (UINT8, INT8))
-_SCALES = Operand("scales", (FLOAT32, UINT8), small=True, scalar_only=True, alignment=1)
-_TENSOR_SCALE = _SCALES._replace(name="tensor_scale", optional=True)
-DEQUANTIZE = Op(
-    "dequantize",
-    (_DATA, _SCALES, _TENSOR_SCALE, GROUPS),
-    _dequantized,
-    host.dequantize,
-    gpu.dequantize,
+# A QuantizedArray's parts, in the order of `Parts`.
+PART_OPERANDS = (
+    Operand("data", (UINT8, INT8)),
+    Operand("scales", (*VALUE_DTYPES, UINT8), small=True, scalar_only=True, alignment=1),
+    Operand("tensor_scale", (FLOAT32,), optional=True, small=True, scalar_only=True, alignment=1),
+    GROUPS,
+    Operand("zero_points", (UINT8,), optional=True, alignment=1),
 )
+DEQUANTIZE = Op("dequantize", PART_OPERANDS, _dequantized, host.dequantize, gpu.dequantize)
 
 
 def dequantize(q: QuantizedArray, dtype: Any = None, *, out: Array | None = None) -> Array:
@@ -93,7 +93,7 @@ def dequantize(q: QuantizedArray, dtype: Any = None, *, out: Array | None = None
 def _fake_quantized(
     recipe: Recipe, x: Spec, scale: Spec, seed: Spec, groups: Spec | None, *state: Spec
 ) -> tuple[Spec]:
-    recipe.scheme.parts(x.shape, groups)
+    recipe.scheme.parts(x.shape, groups, x.dtype)
     return (x,)
 
 

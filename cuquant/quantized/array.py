@@ -9,18 +9,24 @@ import ml_dtypes
 import numpy as np
 
 from cuquant.core import checks
-from cuquant.core.arrays import FLOAT32, Array, DType, Shape, Spec, device_name
+from cuquant.core.arrays import FLOAT32, UINT8, Array, DType, Shape, Spec, device_name
 from cuquant.core.compiling import is_compiling
-from cuquant.core.formats import FORMATS, Block, Scheme, checked_block, find_format
+from cuquant.core.formats import (
+    FORMATS,
+    PART_NAMES,
+    Block,
+    Parts,
+    Scheme,
+    checked_block,
+    find_format,
+)
 from cuquant.interop import as_array, find_kind, host_copy, kind_of, spec_of, to_host
 from cuquant.interop.kind import TRACED
 from cuquant.quantized import slicing
 from cuquant.quantized.quantizer import as_counts
 from cuquant.reference import elements
 
-PART_NAMES = ("data", "scales", "tensor_scale", "groups")
 _NAME = "QuantizedArray"
-_SCALE_TYPES = {"mx": "float8_e8m0fnu", "nvfp4": "float8_e4m3fn"}
 
 
 def is_gpt_oss_blocks(data: Shape, scales: Shape) -> bool:
@@ -37,7 +43,7 @@ class QuantizedArray:
         The codes: int8 for "int8", else uint8. 4-bit codes are two to a byte, the even element in
         the low nibble, as ``[..., K/2]`` or as gpt-oss's ``[..., K/32, 16]``.
     scales : array
-        uint8 for the MX formats and nvfp4, else float32.
+        uint8 for the MX formats and nvfp4; float32, float16 or bfloat16 for int4; else float32.
     format : str
     shape : tuple of int, optional
         The shape of the values. Needed only for an odd length of 4-bit codes.
@@ -51,14 +57,26 @@ class QuantizedArray:
         nvfp4's float32 scale over `scales`: one in all, one a row, or one a group.
     groups : 1-D integers, optional
         The row counts that the array was quantized with.
+    zero_points : array of uint8, optional
+        int4: the code of zero under each scale, from 0 to 15. It is 8 if there are none.
     """
 
-    __slots__ = ("_scheme", "data", "dtype", "groups", "scales", "shape", "tensor_scale")
+    __slots__ = (
+        "_scheme",
+        "data",
+        "dtype",
+        "groups",
+        "scales",
+        "shape",
+        "tensor_scale",
+        "zero_points",
+    )
 
     data: Array
     scales: Array
     tensor_scale: Array | None
     groups: Array | None
+    zero_points: Array | None
     shape: Shape
     dtype: DType
     _scheme: Scheme
@@ -75,12 +93,15 @@ class QuantizedArray:
         axis: int = -1,
         tensor_scale: Array | None = None,
         groups: Array | None = None,
+        zero_points: Array | None = None,
     ) -> None:
         found = find_format(_NAME, format)
         data = _as_part("data", data, found.element.storage, found.element.dtype.name)
-        scales = _as_part("scales", scales, found.scale_dtype, _SCALE_TYPES.get(found.family))
+        scales = _as_part("scales", scales, found.scaling.dtype, found.scaling.byte_type)
         if tensor_scale is not None:
             tensor_scale = _as_part("tensor_scale", tensor_scale, FLOAT32)
+        if zero_points is not None:
+            zero_points = _as_part("zero_points", zero_points, UINT8)
         stored = spec_of(data).shape
         packed = found.element.bits == 4 and groups is None  # a group a row would look alike
         if packed and is_gpt_oss_blocks(stored, spec_of(scales).shape):
@@ -92,11 +113,12 @@ class QuantizedArray:
             checked_block(_NAME, found, block),
             checks.integer(_NAME, "axis", axis),
             row_scaled=tensor_scale is not None and _is_per_row(tensor_scale, stored),
+            symmetric=zero_points is None,
         )
         if shape is not None:
             lengths = shape if isinstance(shape, Iterable) else [shape]
             shape = tuple([checks.integer(_NAME, "each length of shape", n) for n in lengths])
-        parts = (data, scales, tensor_scale, as_counts(_NAME, groups))
+        parts = (data, scales, tensor_scale, as_counts(_NAME, groups), zero_points)
         dtype = checks.value_dtype(_NAME, dtype)
         with checks.blame(_NAME):
             shape = _shape_of_values(scheme, stored) if shape is None else shape
@@ -113,7 +135,7 @@ class QuantizedArray:
         return q
 
     def _assign(self, parts: Sequence[Array], scheme: Scheme, spec: tuple[Shape, DType]) -> None:
-        self.data, self.scales, self.tensor_scale, self.groups = parts
+        self.data, self.scales, self.tensor_scale, self.groups, self.zero_points = parts
         self.shape, self.dtype = spec
         if scheme.axis != -1:
             axis = checks.axis_index(scheme.axis, self.ndim)
@@ -129,13 +151,16 @@ class QuantizedArray:
         return {**state, **spec, "row_scaled": self._scheme.row_scaled}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        scheme = Scheme(state["format"], state["block"], state["axis"], state["row_scaled"])
+        parts = Parts(*[state.get(name) for name in PART_NAMES])  # version 0.1 had no zero_points
+        layout = [state[name] for name in ("format", "block", "axis", "row_scaled")]
+        scheme = Scheme._make([*layout, parts.zero_points is None])
         spec = Spec(state["shape"], checks.value_dtype(_NAME, state["dtype"]))
-        self._assign([state[name] for name in PART_NAMES], scheme, spec)
+        self._assign(parts, scheme, spec)
 
     @property
     def _parts(self) -> tuple[Array, ...]:
-        return self.data, self.scales, self.tensor_scale, self.groups
+        """In the order of `Parts`, but a plain tuple, which every call can afford to make."""
+        return self.data, self.scales, self.tensor_scale, self.groups, self.zero_points
 
     @property
     def format(self) -> str:
@@ -161,19 +186,18 @@ class QuantizedArray:
 
     def map(self, fn: Callable[[Array], Array]) -> "QuantizedArray":
         """Apply `fn` to each part, as in ``q.map(cupy.asarray)``."""
-        data, scales, tensor_scale, groups = [
-            None if part is None else fn(part) for part in self._parts
-        ]
+        parts = Parts(*[None if part is None else fn(part) for part in self._parts])
         return QuantizedArray(
-            data,
-            scales,
+            parts.data,
+            parts.scales,
             self.format,
             shape=self.shape,
             dtype=self.dtype,
             block=self.block,
             axis=self.axis,
-            tensor_scale=tensor_scale,
-            groups=groups,
+            tensor_scale=parts.tensor_scale,
+            groups=parts.groups,
+            zero_points=parts.zero_points,
         )
 
     def get(self) -> "QuantizedArray":
@@ -194,7 +218,7 @@ class QuantizedArray:
     def __getitem__(self, key: int | slice) -> "QuantizedArray":
         """Whole rows or experts along the first axis, sharing memory with this array."""
         with checks.blame(f"{_NAME}[{key!r}]"):
-            parts, scheme, shape = slicing.take(self._parts, self._scheme, self.shape, key)
+            parts, scheme, shape = slicing.take(Parts(*self._parts), self._scheme, self.shape, key)
         return self._of(parts, scheme, Spec(shape, self.dtype))
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
@@ -206,6 +230,8 @@ class QuantizedArray:
             details += f", axis={self.axis}"
         if self._scheme.row_scaled:
             details += ", row_scaled"
+        if not self._scheme.symmetric:
+            details += ", zero points"
         kind = find_kind(self.data)  # JAX may have put anything in place of the parts
         if kind is None or (device := kind.device(self.data)) == TRACED:
             return f"{_NAME}({details}, traced)"
@@ -251,13 +277,21 @@ def _shape_and_type(spec: Spec | None) -> tuple[Shape, int] | None:
     return spec and (spec.shape, spec.dtype.num)
 
 
-def check_parts(scheme: Scheme, shape: Shape, *parts: Spec | None) -> None:
-    """Raise unless data, scales, tensor_scale and groups make an array of `shape`."""
+def check_parts(scheme: Scheme, shape: Shape, *specs: Spec | None) -> None:
+    """Raise unless parts of these `specs`, in the order of `Parts`, make an array of `shape`."""
+    parts, scaling = Parts(*specs), FORMATS[scheme.format].scaling
     if any(length < 0 for length in shape):
         raise ValueError(f"shape must not be negative, and is {list(shape)}")
     if scheme.row_scaled and isinstance(scheme.block, tuple):
         raise ValueError(f"a tensor_scale for each row needs block=16, not {scheme.block}")
-    for name, part, wanted in zip(PART_NAMES, parts, scheme.parts(shape, parts[3]), strict=False):
+    for name, option in (("groups", "groups"), ("zero_points", "symmetric")):
+        if getattr(parts, name) is not None and option not in scaling.options:
+            raise ValueError(f"{name} does not apply to {scheme.format}")
+    dtype = scaling.dtype
+    if scaling.takes_value_dtype:
+        dtype = checks.value_dtype("scales", parts.scales.dtype)
+    fitting = scheme.parts(shape, parts.groups, dtype)
+    for name, part, wanted in zip(PART_NAMES, parts, fitting, strict=True):
         if _shape_and_type(part) == _shape_and_type(wanted):
             continue
         if wanted is None:

@@ -70,7 +70,7 @@ class DelayedScaling:
         self.margin = checks.integer("DelayedScaling", "margin", margin)
         self.algorithm = algorithm
         with checks.blame("DelayedScaling"):
-            if found.family != "fp8":
+            if not found.scaling.may_be_delayed:
                 raise ValueError(f"format must be fp8_e4m3 or fp8_e5m2, not {format!r}")
             if history < 1:
                 raise ValueError(f"history must be at least 1, not {history}")

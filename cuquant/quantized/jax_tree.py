@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from cuquant.core.arrays import DType, Shape, Spec
-from cuquant.core.formats import Scheme
-from cuquant.quantized.array import PART_NAMES, QuantizedArray
+from cuquant.core.formats import PART_NAMES, Scheme
+from cuquant.quantized.array import QuantizedArray
 
 _KEYS = [jax.tree_util.GetAttrKey(name) for name in PART_NAMES]
 

@@ -20,7 +20,7 @@ from cuquant.core.arrays import (
     DType,
 )
 from cuquant.core.compiling import is_compiling
-from cuquant.core.formats import Block, Format, Scheme, checked_block, find_format
+from cuquant.core.formats import FORMATS, Block, Format, Scheme, checked_block, find_format
 from cuquant.core.op import Operand
 from cuquant.core.options import Recipe
 from cuquant.interop import PYTHON_VALUES, as_array, host_copy, kind_of, spec_of, to_host
@@ -68,6 +68,8 @@ class Quantizer:
         past their sum are padding.
     row_scaled : bool
         nvfp4: one `tensor_scale` a row.
+    symmetric : bool
+        int4: if False, each scale has a zero point, and the codes span just the values under it.
     """
 
     format: str
@@ -83,6 +85,7 @@ class Quantizer:
     seed: Any = None
     groups: Any = None
     row_scaled: bool = False
+    symmetric: bool = True
     _recipe: Recipe = field(init=False, compare=False)
     _operands: tuple[Array, ...] = field(init=False, compare=False)
     # The same, with Python values in place of the NumPy arrays made here, for torch.compile.
@@ -95,6 +98,7 @@ class Quantizer:
             checked_block("Quantizer", format, self.block),
             checks.integer("Quantizer", "axis", self.axis),
             checks.flag("Quantizer", "row_scaled", self.row_scaled),
+            checks.flag("Quantizer", "symmetric", self.symmetric),
         )
         rule = format.scale_rules[0] if self.scale_rule is None else self.scale_rule
         epsilon = checks.finite("Quantizer", "amax_epsilon", self.amax_epsilon)
@@ -102,6 +106,7 @@ class Quantizer:
         qmax = 127 if self.qmax is None else checks.integer("Quantizer", "qmax", self.qmax)
         recipe = Recipe(scheme, rule, epsilon, qmin, qmax)
         self._check_values(format, recipe)
+        self._check_options_apply(format, recipe)
         self._check_combination(format, recipe)
         scale = _scalar("scale", self.scale, _host_scale)
         seed = _scalar("seed", self.seed, _host_seed)
@@ -138,24 +143,36 @@ class Quantizer:
         if not -WIDEST_INTEGER <= recipe.qmin <= 0 < recipe.qmax <= WIDEST_INTEGER:
             _refuse(f"need -2^24 <= qmin <= 0 < qmax <= 2^24, not {recipe.qmin} and {recipe.qmax}")
 
+    def _check_options_apply(self, format: Format, recipe: Recipe) -> None:
+        is_set = {
+            "scale": self.scale is not None,
+            "amax_epsilon": recipe.amax_epsilon != 0,
+            "qmin": self.qmin is not None,
+            "qmax": self.qmax is not None,
+            "rounding": self.rounding != "nearest",
+            "groups": self.groups is not None,
+            "row_scaled": recipe.scheme.row_scaled,
+            "symmetric": not recipe.scheme.symmetric,
+        }
+        for option in is_set:
+            if is_set[option] and option not in format.scaling.options:
+                takers = [name for name in FORMATS if option in FORMATS[name].scaling.options]
+                _refuse(
+                    f"{option} does not apply to {format.name}, only to {checks.either(takers)}"
+                )
+
     def _check_combination(self, format: Format, recipe: Recipe) -> None:
         block, row_scaled = recipe.scheme.block, recipe.scheme.row_scaled
         stochastic, given = self.rounding == "stochastic", self.scale is not None
         this = f"{format.name} with block={block!r}"
-        if recipe.amax_epsilon and format.family != "fp8":
-            _refuse(f"amax_epsilon applies to fp8_e4m3 and fp8_e5m2, not {format.name}")
-        if (self.qmin is not None or self.qmax is not None) and format.family != "int8":
-            _refuse(f"qmin and qmax apply to int8, not {format.name}")
-        if row_scaled and (format.family, block) != ("nvfp4", 16):
+        if row_scaled and block != 16:
             _refuse(f"row_scaled applies to nvfp4 with block=16, not {this}")
-        if given and block != "tensor" and format.family != "nvfp4":
+        if given and block != "tensor" and not format.scaling.has_tensor_scale:
             _refuse(f"scale applies to nvfp4 and to block='tensor', not {this}")
         if given and (row_scaled or recipe.amax_epsilon or recipe.scale_rule == "pow2"):
             _refuse("scale replaces the computed scale: drop row_scaled, amax_epsilon and 'pow2'")
         if recipe.scale_rule == "mse" and (block != 16 or stochastic):
             _refuse("scale_rule='mse' needs block=16 and rounding='nearest'")
-        if stochastic and format.family == "nf4":
-            _refuse("rounding='stochastic' does not apply to nf4")
         if stochastic != (self.seed is not None):
             _refuse("rounding='stochastic' needs a seed, and a seed needs rounding='stochastic'")
         if self.groups is not None and isinstance(block, tuple):

@@ -1,19 +1,16 @@
 """Takes whole rows or experts from a quantized array's parts, along its first axis."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cuquant.core.arrays import Array, Shape, ceil_div
-from cuquant.core.formats import FORMATS, Scheme
+from cuquant.core.formats import FORMATS, Parts, Scheme
 from cuquant.interop import to_host
 from cuquant.reference.blocks import group_ends
 
 
-def take(
-    parts: Sequence[Array], scheme: Scheme, shape: Shape, key: Any
-) -> tuple[Sequence[Array], Scheme, Shape]:
+def take(parts: Parts, scheme: Scheme, shape: Shape, key: Any) -> tuple[Parts, Scheme, Shape]:
     if not shape:
         raise IndexError("a 0-d QuantizedArray has no axis to index")
     if isinstance(key, slice):
@@ -27,16 +24,26 @@ def take(
         raise ValueError(f"this would cut the blocks, {scheme.block!r}, that span the first axis")
 
     row = int(key) % shape[0]
-    *scaled, groups = _slice(parts, scheme, shape, range(row, row + 1))
+    data, scales, tensor_scale, groups, zero_points = _slice(
+        parts, scheme, shape, range(row, row + 1)
+    )
     if groups is not None and not len(groups):
         raise ValueError(f"row {row} is padding, which belongs to no group")
-    taken = [part if part is None or not part.ndim else part[0, ...] for part in scaled]
-    return (*taken, None), with_axis(scheme, max(scheme.axis - 1, -1)), shape[1:]
+    taken = Parts(_first(data), _first(scales), _first(tensor_scale), None, _first(zero_points))
+    return taken, with_axis(scheme, max(scheme.axis - 1, -1)), shape[1:]
+
+
+def _first(part: Array | None) -> Array | None:
+    return part if part is None or not part.ndim else part[0, ...]
+
+
+def _cut(part: Array | None, key: Any) -> Array | None:
+    return None if part is None else part[key]
 
 
 def with_axis(scheme: Scheme, axis: int) -> Scheme:
     # torch 2.11 cannot return what `_replace` made from a compiled function.
-    return Scheme(scheme.format, scheme.block, axis, scheme.row_scaled)
+    return Scheme(scheme.format, scheme.block, axis, scheme.row_scaled, scheme.symmetric)
 
 
 def _blocks_run_along_first_axis(scheme: Scheme, shape: Shape) -> bool:
@@ -47,26 +54,30 @@ def _tile_rows(scheme: Scheme, shape: Shape) -> int:
     return scheme.block[0] if isinstance(scheme.block, tuple) and len(shape) == 2 else 1
 
 
-def _slice(parts: Sequence[Array], scheme: Scheme, shape: Shape, rows: range) -> Sequence[Array]:
-    data, scales, tensor_scale, groups = parts
+def _slice(parts: Parts, scheme: Scheme, shape: Shape, rows: range) -> Parts:
+    data, scales, tensor_scale, groups, zero_points = parts
     length, block = shape[0], scheme.block
 
     if _blocks_run_along_first_axis(scheme, shape):
         data = data[..., _units(rows, length, 8 // FORMATS[scheme.format].element.bits, "byte")]
         if block not in ("tensor", "row"):
             unit = block[1] if isinstance(block, tuple) else int(block)
-            scales = scales[..., _units(rows, length, unit, "block")]
+            blocks = (..., _units(rows, length, unit, "block"))
+            scales, zero_points = scales[blocks], _cut(zero_points, blocks)
         elif block == "row" and rows != range(length):
             raise ValueError(f"this would cut a block of {length}")
-        return data, scales, tensor_scale, groups
+        return Parts(data, scales, tensor_scale, groups, zero_points)
 
     each_row = _units(rows, length, 1, "row")
     whole: Any = ... if groups is None else _whole_groups(groups, rows, length)
     each_block = _units(rows, length, _tile_rows(scheme, shape), "tile")
-    if tensor_scale is not None:
-        tensor_scale = tensor_scale[each_row if scheme.row_scaled else whole]
-    scales = scales[whole if block == "tensor" else each_block]
-    return data[each_row], scales, tensor_scale, None if groups is None else groups[whole]
+    return Parts(
+        data=data[each_row],
+        scales=scales[whole if block == "tensor" else each_block],
+        tensor_scale=_cut(tensor_scale, each_row if scheme.row_scaled else whole),
+        groups=_cut(groups, whole),
+        zero_points=_cut(zero_points, each_block),
+    )
 
 
 def _units(rows: range, length: int, unit: int, name: str) -> slice:

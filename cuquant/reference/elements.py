@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from cuquant.core.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType, ceil_div
-from cuquant.core.formats import INTEGER, NF4, Element
+from cuquant.core.formats import INT4_ZERO, INTEGER4, INTEGER8, NF4, Element
 
 NAN = np.uint32(0x7FFFFFFF).view(FLOAT32)  # the NaN that GPU arithmetic gives
 FP8_NAN = 0x7F
@@ -39,24 +39,28 @@ def _round_to_odd(values: np.ndarray) -> np.ndarray:
 
 
 def encode(element: Element, values: np.ndarray) -> np.ndarray:
-    """The nearest codes, one to a byte: ties to even, saturating. int8 must be in range."""
+    """The nearest codes, one to a byte: ties to even, saturating. Integers must be in range."""
     is_nan = np.isnan(values)
     numbers = np.where(is_nan, np.float32(0), values)
     if element is NF4:
         return np.searchsorted(NF4_MIDPOINTS, numbers, side="left").astype(UINT8)
-    if element is INTEGER:
+    if element is INTEGER8:
         return np.rint(numbers).astype(INT8)
+    if element is INTEGER4:
+        return (np.rint(numbers) + INT4_ZERO).astype(UINT8)
     # A bare cast would overflow to NaN or infinity.
     codes = np.clip(numbers, -element.largest, element.largest).astype(element.dtype).view(UINT8)
     return np.where(is_nan, np.uint8(FP8_NAN), codes) if element.bits == 8 else codes
 
 
 def decode(element: Element, codes: np.ndarray) -> np.ndarray:
+    if element is INTEGER4:
+        return codes.view(INT8) - np.int8(INT4_ZERO)
     return NF4_VALUES[codes] if element is NF4 else codes.view(element.dtype)
 
 
 def nearest(element: Element, values: np.ndarray) -> np.ndarray:
-    if element is INTEGER:  # of any range, and with no -0
+    if element is INTEGER8:  # of any range, and with no -0
         return np.rint(np.nan_to_num(values)) + np.float32(0)
     return decode(element, encode(element, values)).astype(FLOAT32)
 
@@ -64,7 +68,7 @@ def nearest(element: Element, values: np.ndarray) -> np.ndarray:
 def disturb(element: Element, values: np.ndarray, seed: np.ndarray) -> np.ndarray:
     """One of the two elements around each value: the farther from 0 if noise carries it there."""
     magnitudes, steps = np.abs(values), np.float32(1)
-    if element is not INTEGER:
+    if element is not INTEGER8:
         info = ml_dtypes.finfo(element.dtype)
         magnitudes = np.minimum(magnitudes, element.largest)
         binades = (magnitudes.view(UINT32) & np.uint32(0x7F800000)).view(FLOAT32)

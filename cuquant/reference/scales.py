@@ -1,12 +1,25 @@
 """Scale rules. All arithmetic is float32, one rounding an operation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, INT32, UINT8, UINT32, round_up
-from cuquant.core.formats import E2M1, E4M3, FORMATS, Format, mx_carry
+from cuquant.core.arrays import FLOAT32, INT32, UINT8, UINT32, DType, round_up
+from cuquant.core.formats import (
+    E2M1,
+    E4M3,
+    FORMATS,
+    FP8_SCALING,
+    INT8_SCALING,
+    MX_SCALING,
+    NF4_SCALING,
+    NVFP4_SCALING,
+    Format,
+    Scaling,
+    mx_carry,
+)
 from cuquant.core.options import Recipe
 from cuquant.reference import elements
 from cuquant.reference.blocks import Blocks
@@ -14,6 +27,7 @@ from cuquant.reference.blocks import Blocks
 ONE = np.float32(1)
 FLOAT32_MAX = np.finfo(np.float32).max
 E8M0_NAN = 255
+INT4_STEPS = np.float32(15)  # from the lowest code to the highest
 NVFP4_BLOCK = 16
 NVFP4_RANGE = E2M1.largest * E4M3.largest
 SEARCH_OFFSETS = range(-2, 7)
@@ -25,9 +39,9 @@ class Scales(NamedTuple):
 
 
 def decode(format: Format, stored: np.ndarray) -> np.ndarray:
-    if format.family == "mx":
-        return stored.view(ml_dtypes.float8_e8m0fnu).astype(FLOAT32)
-    return stored.view(E4M3.dtype).astype(FLOAT32) if format.family == "nvfp4" else stored
+    """Stored scales as float32."""
+    byte_type = format.scaling.byte_type
+    return (stored.view(byte_type) if byte_type else stored).astype(FLOAT32)
 
 
 def capped_quotient(dividend: float | np.floating, divisors: np.ndarray) -> np.ndarray:
@@ -35,28 +49,67 @@ def capped_quotient(dividend: float | np.floating, divisors: np.ndarray) -> np.n
 
 
 def from_peaks(recipe: Recipe, peaks: np.ndarray) -> Scales:
-    """Float and E8M0 scales. For nvfp4, the `tensor_scale`."""
-    format = FORMATS[recipe.scheme.format]
-    multiplier = None
-    if format.family == "mx":
-        top_exponent = ml_dtypes.finfo(format.element.dtype).maxexp - 1
-        bits = peaks.view(UINT32) + np.uint32(mx_carry(format.element, recipe.scale_rule))
-        exponents = np.clip((bits >> 23).astype(INT32) - top_exponent, 0, 254)
-        stored = np.where(np.isfinite(peaks), exponents, E8M0_NAN).astype(UINT8)
-        return Scales(stored, np.ldexp(ONE, 127 - exponents))
-    if format.family == "int8":
-        stored = peaks / np.float32(recipe.qmax)
-        stored = np.where(stored == 0, ONE, stored)
-    elif format.family == "nf4":
-        stored, multiplier = peaks, capped_quotient(1, peaks)
+    """The widest scales, from the largest magnitude under each."""
+    return _RULES[FORMATS[recipe.scheme.format].scaling](recipe, peaks)
+
+
+def _nan_unless_finite(stored: np.ndarray, peaks: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(peaks), stored, elements.NAN)
+
+
+def _int8_rule(recipe: Recipe, peaks: np.ndarray) -> Scales:
+    stored = peaks / np.float32(recipe.qmax)
+    return Scales(_nan_unless_finite(np.where(stored == 0, ONE, stored), peaks), None)
+
+
+def _reciprocal_rule(recipe: Recipe, peaks: np.ndarray, largest: float) -> Scales:
+    floored = np.maximum(peaks, np.float32(recipe.amax_epsilon))
+    multiplier = np.where(floored == 0, ONE, capped_quotient(largest, floored))
+    if recipe.scale_rule == "pow2":
+        multiplier = np.asarray(multiplier.view(UINT32) & np.uint32(0xFF800000)).view(FLOAT32)
+    return Scales(_nan_unless_finite(ONE / multiplier, peaks), multiplier)
+
+
+def _fp8_rule(recipe: Recipe, peaks: np.ndarray) -> Scales:
+    return _reciprocal_rule(recipe, peaks, FORMATS[recipe.scheme.format].element.largest)
+
+
+def _mx_rule(recipe: Recipe, peaks: np.ndarray) -> Scales:
+    element = FORMATS[recipe.scheme.format].element
+    top_exponent = ml_dtypes.finfo(element.dtype).maxexp - 1
+    bits = peaks.view(UINT32) + np.uint32(mx_carry(element, recipe.scale_rule))
+    exponents = np.clip((bits >> 23).astype(INT32) - top_exponent, 0, 254)
+    stored = np.where(np.isfinite(peaks), exponents, E8M0_NAN).astype(UINT8)
+    return Scales(stored, np.ldexp(ONE, 127 - exponents))
+
+
+def _nf4_rule(recipe: Recipe, peaks: np.ndarray) -> Scales:
+    return Scales(_nan_unless_finite(peaks, peaks), capped_quotient(1, peaks))
+
+
+_RULES: dict[Scaling, Callable[[Recipe, np.ndarray], Scales]] = {
+    INT8_SCALING: _int8_rule,
+    FP8_SCALING: _fp8_rule,
+    MX_SCALING: _mx_rule,
+    NVFP4_SCALING: lambda recipe, peaks: _reciprocal_rule(recipe, peaks, NVFP4_RANGE),
+    NF4_SCALING: _nf4_rule,
+}
+
+
+def int4_scales(
+    above: np.ndarray, below: np.ndarray, dtype: DType, symmetric: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Scales and zero points, from how far the values under each reach above and below zero."""
+    if symmetric:
+        steps = np.maximum(above, below) / (INT4_STEPS / 2)
     else:
-        largest = NVFP4_RANGE if format.family == "nvfp4" else format.element.largest
-        floored = np.maximum(peaks, np.float32(recipe.amax_epsilon))
-        multiplier = np.where(floored == 0, ONE, capped_quotient(largest, floored))
-        if recipe.scale_rule == "pow2":
-            multiplier = np.asarray(multiplier.view(UINT32) & np.uint32(0xFF800000)).view(FLOAT32)
-        stored = ONE / multiplier
-    return Scales(np.where(np.isfinite(peaks), stored, elements.NAN), multiplier)
+        steps = above / INT4_STEPS + below / INT4_STEPS
+    rounded = steps.astype(dtype).astype(FLOAT32)
+    scales = _nan_unless_finite(np.where(rounded == 0, ONE, rounded), steps)
+    stored = elements.round_once(scales, dtype)
+    if symmetric:
+        return stored, None
+    return stored, np.clip(np.rint(np.nan_to_num(below / scales)), 0, INT4_STEPS).astype(UINT8)
 
 
 def nvfp4_codes(
