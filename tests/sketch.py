@@ -6,27 +6,29 @@ from math import prod
 import numpy as np
 
 from cuquant.core.arrays import Spec
-from cuquant.cuda.plan import Device
+from cuquant.cuda.plan import WARP, Device
 from cuquant.interop import KINDS
 from cuquant.interop.gpu_kind import GpuKind
 
-H100 = Device(90, 132, 227 * 1024)
+H100 = Device(90, 132, 227 * 1024, 16)
 SMALL_GPU = Device(80, 20, 99 * 1024)
+H100_SLICE = Device(90, 16, 227 * 1024, 2)
 DEVICES = {
     80: Device(80, 108, 163 * 1024),
     89: Device(89, 128, 99 * 1024),
     90: H100,
-    100: Device(100, 148, 227 * 1024),
-    120: Device(120, 170, 99 * 1024),
+    100: Device(100, 148, 227 * 1024, 16),
+    120: Device(120, 170, 99 * 1024, 8),
 }
 
 
 def check_limits(device, launch):
     name = launch.kernel.name
     assert launch.grid[0] < 2**31 and max(launch.grid[1:]) < 2**16, f"the grid of {name}"
-    assert prod(launch.block) <= 1024 and prod(launch.block) % 32 == 0, f"the block of {name}"
+    assert prod(launch.block) <= 1024, f"the block of {name}"
+    assert launch.block[0] % WARP == 0, f"lane_index() is wrong in the block of {name}"
     assert launch.shared_bytes <= device.shared_bytes, f"the shared memory of {name}"
-    assert launch.cluster <= (16 if device.has_clusters else 1), f"the cluster of {name}"
+    assert launch.cluster <= device.largest_cluster, f"the cluster of {name}"
     assert launch.grid[0] % launch.cluster == 0, f"the cluster of {name}"
 
 
@@ -85,7 +87,7 @@ class _RecordingGpu:
     launches: list
 
     def enter(self):
-        return None
+        return False
 
     def compile(self, kernels):
         pass

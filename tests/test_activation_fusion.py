@@ -203,3 +203,9 @@ def test_a_local_scale_takes_one_kernel_and_no_memory(quantizer, interleave, bac
     array.launches.clear()
     run(name, x, grad, row_scale=row_scale, quantize=chosen, **options)
     assert (len(array.launches), array.scratch_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize("width", [9, 10, 11])
+def test_a_ragged_row_takes_no_scale_from_the_next(backend, width):
+    x = backend.put(np.float32([[1] * 2 * width, [100] * 2 * width]))
+    assert host(cq.swiglu(x, interleave=1, quantize="mxfp4").scales).tolist() == [[124], [138]]

@@ -85,7 +85,7 @@ def test_either_side_of_what_one_block_holds(any_kernels, power):
 @pytest.mark.parametrize("transpose", [False, True])
 def test_two_passes_in_several_chunks(any_kernels, monkeypatch, transpose):
     """With a cluster that takes more than 2^18, and on a small GPU more than 2^14."""
-    length = 2**18 + 3 if any_kernels.device.has_clusters else 2**14 + 3
+    length = 2**18 + 3 if any_kernels.device.largest_cluster > 1 else 2**14 + 3
     monkeypatch.setattr(hadamard_tiles, "CHUNK_VALUES", 2 * length)
     check(any_kernels, normal((2, length)), signs=random_signs(length), transpose=transpose)
 

@@ -69,6 +69,7 @@ def test_an_old_compiler_gets_the_portable_kernels(monkeypatch, nvrtc, architect
     h100 = {"major": 9, "minor": 0, "multiProcessorCount": 132, "sharedMemPerBlockOptin": 232448}
     monkeypatch.setattr(runtime.cupy.cuda.runtime, "getDeviceProperties", lambda number: h100)
     monkeypatch.setattr(runtime.cupy.cuda.nvrtc, "getVersion", lambda: nvrtc)
+    monkeypatch.setattr(runtime, "_largest_cluster", lambda *_: 16)
     monkeypatch.delenv("CUQUANT_PORTABLE", raising=False)
     assert runtime.open_gpu.__wrapped__(0).device.architecture == architecture
 

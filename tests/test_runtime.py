@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,17 @@ import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, UINT8
 from cuquant.cuda import sources
 from tests.helpers import assert_same_bits, varied
-from tests.sketch import Planner
+from tests.sketch import H100, Planner
 
 cupy = pytest.importorskip("cupy")
+runtime = pytest.importorskip("cuquant.cuda.runtime")
 
 SHAPE = (600, 1024)
 ROOT = Path(__file__).parents[1]
+ONE_CALL = """
+import cupy, numpy, cuquant
+print(cuquant.fake_quantize(cupy.asarray(numpy.float32([6, 5])), "mxfp4").get().tolist())
+"""
 
 
 def chain(x):
@@ -110,19 +116,93 @@ def test_a_call_runs_where_its_data_is(gpu):
     assert_same_bits(y, chain(values))
 
 
-def test_the_current_device_is_changed_for_the_call_and_restored(monkeypatch):
-    """With one GPU or none, the switch itself can still be followed."""
-    runtime = pytest.importorskip("cuquant.cuda.runtime")
-    current, array = [0], Planner()
-    monkeypatch.setattr(runtime, "_get_device", lambda: current[-1])
-    monkeypatch.setattr(runtime, "_set_device", current.append)
-    second = runtime.CudaGpu(1, array.gpu(0).device)
+def test_another_gpu_is_entered_without_setting_a_device(monkeypatch):
+    """Setting the old device again would create a context on it. This needs no GPU."""
+    events, array = [], Planner()
+    monkeypatch.setattr(runtime, "_get_device", lambda: 0)
+    monkeypatch.setattr(runtime, "_set_device", lambda number: events.append(f"set {number}"))
+    monkeypatch.setattr(runtime, "_primary_context", lambda number: f"context {number}")
+    monkeypatch.setattr(runtime.driver, "cuCtxPushCurrent", lambda it: (events.append(it),))
+    monkeypatch.setattr(runtime.driver, "cuCtxPopCurrent", lambda: events.append("pop"))
+    second = runtime.CudaGpu(1, H100)
     for method in ("compile", "load"):
         monkeypatch.setattr(second, method, getattr(array.gpu(0), method))
     monkeypatch.setattr(array, "gpu", lambda device: second)
-    monkeypatch.setattr(array, "launch", lambda *_: current.append(f"launch on {current[-1]}"))
+    monkeypatch.setattr(array, "launch", lambda *_: events.append("launch"))
     cq.quantize(array(SHAPE, BFLOAT16), "mxfp4")
-    assert current == [0, 1, "launch on 1", 0]
+    assert events == ["context 1", "launch", "pop"]
+
+
+def test_a_call_works_in_a_pushed_context(gpu, monkeypatch):
+    """As if another GPU were current, which one GPU is enough for."""
+    values = varied(SHAPE)
+    x = gpu.put(values)
+    before = int(runtime.driver.cuCtxGetCurrent()[1])
+    monkeypatch.setattr(runtime, "_get_device", lambda: 1)
+    assert_same_bits(chain(x), chain(values))
+    assert int(runtime.driver.cuCtxGetCurrent()[1]) == before
+
+
+def in_a_late_thread(code, prelude=""):
+    """What `code` prints in a thread that outlives the main one."""
+    program = (
+        f"import threading\n{prelude}\n"
+        f"def late():\n    threading.main_thread().join()\n    exec({code!r})\n"
+        "threading.Thread(target=late).start()"
+    )
+    command = [sys.executable, "-c", program]
+    return subprocess.check_output(command, cwd=ROOT, text=True).strip()
+
+
+STAND_INS = """
+import contextlib
+from cuquant.cuda import plan, runtime
+runtime._set_device, runtime._on_gpu = id, contextlib.nullcontext
+gpu = runtime.CudaGpu(0, plan.Device(80, 1, 1))
+gpu._compile = lambda key: gpu._compiled.update({key: None})
+"""
+
+
+def test_a_late_thread_can_compile():
+    assert in_a_late_thread("gpu.compile({'a', 'b'}); print(len(gpu._compiled))", STAND_INS) == "2"
+
+
+def test_a_late_thread_can_call_a_new_kernel(gpu):
+    assert in_a_late_thread(ONE_CALL, "import cupy") == "[6.0, 4.0]"
+
+
+def test_kernels_compile_and_fail_in_the_caller_if_no_thread_starts(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    gpu, compiled = runtime.CudaGpu(0, H100), []
+    monkeypatch.setattr(runtime.Thread, "start", refuse)
+    monkeypatch.setattr(runtime, "_on_gpu", nullcontext)
+    monkeypatch.setattr(gpu, "_compile", compiled.append)
+    gpu.compile({"a", "b"})
+    assert sorted(compiled) == [("a", 90), ("b", 90)]
+    monkeypatch.setattr(gpu, "_compile", refuse)
+    with pytest.raises(RuntimeError, match="shutdown"):
+        gpu.compile({"a"})
+
+
+def test_the_driver_tells_the_largest_cluster(gpu):
+    device = gpu.device
+    if device.architecture == 90 and device.multiprocessors >= 128:
+        assert device.largest_cluster == 16
+    else:
+        assert 1 <= device.largest_cluster <= (16 if device.architecture >= 90 else 1)
+
+
+@pytest.mark.parametrize("largest", [1, 2, 3, 7, 8, 16])
+def test_clusters_stay_within_the_devices_limit(largest):
+    array = Planner(H100._replace(largest_cluster=largest))  # which checks each launch
+    for width in (2**power + more for power in range(12, 21) for more in (0, 9)):
+        x = array((3, width), BFLOAT16)
+        cq.softmax_backward(x, cq.softmax(x))
+        cq.hadamard(array((3, min(width, 2**20)), BFLOAT16))
+        cq.quantize(x, cq.Quantizer("int8", block="row"))
+    assert max(launch.cluster for launch in array.launches) == largest
 
 
 class Producer:
@@ -140,12 +220,6 @@ def test_any_dlpack_producer_gives_cupy(gpu):
     assert isinstance(y, cupy.ndarray)
     assert_same_bits(y, cq.fake_quantize(values, "mxfp4"))
     assert_same_bits(out, y)
-
-
-ONE_CALL = """
-import cupy, numpy, cuquant
-print(cuquant.fake_quantize(cupy.asarray(numpy.float32([6, 5])), "mxfp4").get().tolist())
-"""
 
 
 def test_the_disk_cache_is_shared_and_sees_headers(gpu, tmp_path):

@@ -57,6 +57,12 @@ def test_rows_on_either_side_of_what_one_block_holds(any_kernels, width):
     check(any_kernels, (2, width), -1, BFLOAT16)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((1024, 8), 0), ((3, 513, 8), 1)])
+def test_one_column_of_vectors_fills_a_block(backend, shape, axis):
+    """Neighbouring lanes then hold different rows, and still trade halves of what they store."""
+    check(backend, shape, axis, FLOAT32)
+
+
 def test_parts_merge_in_several_steps(kernels):
     x = normal((1, 2**21 + 8192 + 3), scale=4)
     assert_softmax(cq.softmax(kernels.put(x)), x)

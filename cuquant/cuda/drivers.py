@@ -119,7 +119,7 @@ def _most_held(source: Source) -> int:
 
 def longest_held_row(device: Device, source: Source) -> int:
     """The most yielded values that `rows` can hold under one scale."""
-    blocks = MAX_CLUSTER if device.has_clusters else 1
+    blocks = min(device.largest_cluster, MAX_CLUSTER)
     return blocks * MAX_THREADS * _most_held(source) * VECTOR * source.runs
 
 
@@ -131,9 +131,8 @@ def rows(plan: Plan, source: Source, sink: Struct, length: int | None = None) ->
     held = min(4 if fragments > 2 * WARP else 2, _most_held(source))
     while held * 2 <= _most_held(source) and fragments > held * TEAM_THREADS:
         held *= 2
-    threads, cluster = ceil_div(fragments, held), 1
-    if plan.device.has_clusters and threads > TEAM_THREADS:
-        cluster = min(ceil_div(threads, TEAM_THREADS), MAX_CLUSTER)
+    threads = ceil_div(fragments, held)
+    cluster = min(ceil_div(threads, TEAM_THREADS), plan.device.largest_cluster, MAX_CLUSTER)
     team = round_up(ceil_div(threads, cluster), WARP)
     teams = max(TEAM_THREADS // team, 1) if cluster == 1 else 1
     per_row = ceil_div(width, length)

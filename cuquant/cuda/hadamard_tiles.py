@@ -86,9 +86,10 @@ def row_tile(device: Device, bits: int) -> Tile | None:
     largest = _largest_block_bits(device)
     if bits <= largest:
         return _tile(0, bits)
-    if not device.has_clusters or bits > largest + LARGE_HELD_BITS:
+    cluster_bits = min(bits - LARGE_BITS, LARGE_HELD_BITS)
+    if bits > largest + LARGE_HELD_BITS or 1 << cluster_bits > device.largest_cluster:
         return None
-    return _tile(0, bits, min(bits - LARGE_BITS, LARGE_HELD_BITS))
+    return _tile(0, bits, cluster_bits)
 
 
 def along_rows(device: Device, runs: Runs) -> Tiling | None:

@@ -12,6 +12,7 @@ from cuquant.cuda.params import Buffer, Derived, Field, Struct, TemplateArgument
 
 WARP = 32
 MOST_BLOCKS = 2**31 - 1  # along a grid's x
+PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
 SCRATCH_ALIGNMENT = 256
 UPLOAD_BYTES = 2048  # kUploadBytes in copy.cu
 UPLOAD_THREADS = 256
@@ -23,10 +24,7 @@ class Device(NamedTuple):
     architecture: int  # 80 for sm_80, and so on
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
-
-    @property
-    def has_clusters(self) -> bool:
-        return self.architecture >= 90
+    largest_cluster: int = 1  # in blocks; a slice of a GPU may allow few, and before sm_90 it is 1
 
 
 class Kernel(NamedTuple):

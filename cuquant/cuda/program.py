@@ -27,10 +27,10 @@ class Gpu(Protocol):
     def load(self, launch: Launch, parameters: int) -> Callable[[int], None]:
         """A function that queues `launch` on a stream. `parameters` is the address of a void**."""
 
-    def enter(self) -> int | None:
-        """Make this GPU current. If another was, return its number, for `leave`."""
+    def enter(self) -> bool:
+        """Make this GPU current. True if another was, which `leave` then restores."""
 
-    def leave(self, previous: int) -> None: ...
+    def leave(self) -> None: ...
 
 
 def make_plan(

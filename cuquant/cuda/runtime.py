@@ -1,12 +1,13 @@
 """Compiles kernels with `cupy.RawModule` and launches them. Importing this needs CuPy."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from threading import Thread
 from typing import Any
 
-from cuquant.cuda.plan import Device, Kernel, Launch
+from cuquant.cuda.plan import PORTABLE_CLUSTER, WARP, Device, Kernel, Launch
 from cuquant.cuda.sources import compile_options
 
 INSTALL_HINT = (
@@ -21,7 +22,7 @@ except ImportError as error:
     raise ImportError(f"cuquant needs CuPy and cuda-bindings on a GPU: {INSTALL_HINT}") from error
 
 OLDEST_ARCHITECTURE = 80
-PORTABLE_CLUSTER = 8
+LARGEST_CLUSTER = 16  # of any GPU
 HOPPER_NVRTC = (12, 9)  # older ones may refuse -arch=sm_90a beside the -arch that CuPy adds
 
 _get_device, _set_device = cupy.cuda.runtime.getDevice, cupy.cuda.runtime.setDevice
@@ -32,40 +33,79 @@ _ALLOW_LARGE_CLUSTERS = (
 )
 
 
+def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What a function of the driver gives, if anything."""
+    status, *results = function(*arguments)
+    if status:
+        raise RuntimeError(f"cuquant: {status.name} from {function.__name__}")
+    return results[0] if results else None
+
+
+@cache
+def _primary_context(number: int) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain, _checked(driver.cuDeviceGet, number))
+
+
+def _push_context(number: int) -> None:
+    """Setting the device, and then setting the old one again, would create a context on that."""
+    _checked(driver.cuCtxPushCurrent, _primary_context(number))
+
+
+@contextmanager
+def _on_gpu(number: int) -> Iterator[None]:
+    _push_context(number)
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
 class CudaGpu:
     def __init__(self, number: int, device: Device) -> None:
         self.number = number
         self.device = device
         self._compiled: dict[tuple[Kernel, int], Any] = {}
 
-    def enter(self) -> int | None:
-        previous = _get_device()
-        if previous == self.number:
-            return None
-        _set_device(self.number)
-        return previous
+    def enter(self) -> bool:
+        if _get_device() == self.number:
+            return False
+        _push_context(self.number)
+        return True
 
-    def leave(self, previous: int) -> None:
-        _set_device(previous)
+    def leave(self) -> None:
+        driver.cuCtxPopCurrent()
 
     def compile(self, kernels: set[Kernel]) -> None:
         """Side by side, so that a first call waits only for its slowest kernel."""
         keys = {(kernel, self.device.architecture) for kernel in kernels}
-        if missing := [key for key in keys if key not in self._compiled]:
-            with ThreadPoolExecutor(len(missing)) as pool:
-                list(pool.map(self._compile, missing))
+        threads = []
+        # Once the main thread has ended, a pool takes no work, and some Pythons start no thread.
+        with suppress(RuntimeError):
+            for key in keys.difference(self._compiled):
+                thread = Thread(target=self._try_to_compile, args=(key,))
+                thread.start()
+                threads.append(thread)
+        for thread in threads:
+            thread.join()
+        for key in keys.difference(self._compiled):
+            with _on_gpu(self.number):
+                self._compile(key)
+
+    def _try_to_compile(self, key: tuple[Kernel, int]) -> None:
+        with suppress(Exception):  # the caller compiles what is left, and gets the error itself
+            _set_device(self.number)
+            self._compile(key)
 
     def _compile(self, key: tuple[Kernel, int]) -> None:
         """CuPy keeps the binary on disk for the next process."""
         kernel, architecture = key
-        _set_device(self.number)
         options = compile_options(kernel, architecture)
         module = cupy.RawModule(code=kernel.code, options=options, name_expressions=[kernel.name])
         self._compiled.setdefault(key, module.get_function(kernel.name))
 
     def load(self, launch: Launch, parameters: int) -> Callable[[int], None]:
         compiled = self._compiled[launch.kernel, self.device.architecture]
-        with cupy.cuda.Device(self.number):
+        with _on_gpu(self.number):
             function = driver.CUfunction(compiled.kernel.ptr)
             if launch.shared_bytes:
                 room = self.device.shared_bytes - compiled.shared_size_bytes
@@ -118,6 +158,20 @@ def nvrtc_version() -> tuple[int, int]:
         raise RuntimeError(f"cuquant cannot load NVRTC: {INSTALL_HINT}") from error
 
 
+def _largest_cluster(number: int, shared_bytes: int) -> int:
+    """The driver tells this only of a kernel. Here each block fills a multiprocessor."""
+    with _on_gpu(number):
+        probe = cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")
+        probe.max_dynamic_shared_size_bytes = shared_bytes
+        function = driver.CUfunction(probe.kernel.ptr)
+        _checked(driver.cuFuncSetAttribute, function, _ALLOW_LARGE_CLUSTERS, 1)
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = LARGEST_CLUSTER, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = WARP, 1, 1
+        config.sharedMemBytes = shared_bytes
+        return max(_checked(driver.cuOccupancyMaxPotentialClusterSize, function, config), 1)
+
+
 @cache
 def open_gpu(number: int) -> CudaGpu:
     try:
@@ -136,4 +190,6 @@ def open_gpu(number: int) -> CudaGpu:
     if has_old_compiler or os.environ.get("CUQUANT_PORTABLE") == "1":
         architecture = OLDEST_ARCHITECTURE
     shared_bytes = properties["sharedMemPerBlockOptin"]
-    return CudaGpu(number, Device(architecture, properties["multiProcessorCount"], shared_bytes))
+    cluster = _largest_cluster(number, shared_bytes) if architecture >= 90 else 1
+    device = Device(architecture, properties["multiProcessorCount"], shared_bytes, cluster)
+    return CudaGpu(number, device)

@@ -13,7 +13,7 @@ from cuquant.cuda.drivers import VECTOR
 from cuquant.cuda.fusion import Target
 from cuquant.cuda.on_chip import NO_LOOKAHEAD, around_axis, fused_sink, lookahead, resident_blocks
 from cuquant.cuda.params import Buffer, Struct, divider, struct
-from cuquant.cuda.plan import WARP, Device, Plan, kernel
+from cuquant.cuda.plan import PORTABLE_CLUSTER, WARP, Device, Plan, kernel
 
 HELD_WORDS = 64  # at most, that a thread holds of a row
 HELD_VECTORS = 8  # at most
@@ -97,11 +97,10 @@ def _run(plan: Plan, formula: Formula, shape: Shape, axis: int, target: Target) 
         return _short_rows(plan, formula, outer, length, results)
 
 
-def largest_cluster(device: Device) -> int:
-    """Past the portable 8, one of a GPU's eight groups must have 16 multiprocessors."""
-    if not device.has_clusters:
-        return 1
-    return 16 if device.architecture in (90, 100) and device.multiprocessors >= 128 else 8
+def most_parts(device: Device) -> int:
+    """Clusters of 16 leave much of a GPU idle, unless most of its eight groups can take one."""
+    has_large_groups = device.architecture in (90, 100) and device.multiprocessors >= 128
+    return min(device.largest_cluster, 16 if has_large_groups else PORTABLE_CLUSTER)
 
 
 def choose_team(device: Device, words: int, rows: int, width: int) -> Team:
@@ -119,7 +118,7 @@ def choose_team(device: Device, words: int, rows: int, width: int) -> Team:
         held = usual if share <= BLOCK_THREADS * usual else most
         return Team(round_up(ceil_div(share, held), WARP), held, parts)
 
-    largest = largest_cluster(device)
+    largest = most_parts(device)
     if vectors > largest * MAX_THREADS * most:
         return shared_by(ceil_div(vectors, BLOCK_THREADS * usual))
     parts = ceil_div(vectors, BLOCK_THREADS * most)
@@ -154,7 +153,7 @@ def _rows(
 
     # The gradient computes so little for each byte that it keeps memory busy unaided.
     ahead = NO_LOOKAHEAD
-    if len(formula.inputs) == 1 and 1 < team.parts <= largest_cluster(plan.device):
+    if len(formula.inputs) == 1 and 1 < team.parts <= most_parts(plan.device):
         ahead = lookahead(formula.inputs[0], blocks, LOOKAHEAD_BYTES)
 
     def launch(scope: str, stage: str, summaries: Buffer | None = None) -> None:
@@ -178,7 +177,7 @@ def _rows(
 
     if team.parts == 1:
         launch("kInLanes" if in_lanes else "kInBlock", "kWhole")
-    elif team.parts <= largest_cluster(plan.device):
+    elif team.parts <= most_parts(plan.device):
         launch("kInCluster", "kWhole")
     else:
         summaries = _summaries(plan, formula, rows, team.parts)
@@ -224,13 +223,16 @@ def _columns(
         bands=divider(bands),
         parts=parts,
         span=np.int32(span),
+        across=np.uint32(across),
+        across_bits=np.uint32(across.bit_length() - 1),
+        down=np.uint32(down),
     )
 
     def launch(stage: str, summaries: Buffer | None = None) -> None:
         plan.launch(
             kernel("softmax/columns.cu", "softmax_columns", formula.struct, stage, width, held),
             bands * parts,
-            (across, down),
+            COLUMN_THREADS,
             *(formula.struct, results, shape, summaries),
         )
 

@@ -83,12 +83,12 @@ class GpuKind(Kind):
         if outs:
             program.check_overlap(addresses)
 
-        previous = program.gpu.enter()
+        switched = program.gpu.enter()
         try:
             results = self.run(program, addresses, operands[0])
         finally:
-            if previous is not None:
-                program.gpu.leave(previous)
+            if switched:
+                program.gpu.leave()
         return [*outs, *results] if outs else results
 
 

@@ -55,7 +55,7 @@ struct ShortRuns {
       const T* start = x + 2 * at.index;
       const int count = 2 * (at.aligned ? kVector : at.count);
       loaded = {Vector<T>::load(start, min(count, kVector), at.aligned),
-                Vector<T>::load(start + kVector, count - kVector, at.aligned)};
+                Vector<T>::load(start + kVector, max(count - kVector, 0), at.aligned)};
     }
     return loaded;
   }

@@ -3,7 +3,7 @@
 //
 // Layout:   an array [outer, length, inner]. Each (outer, inner) is a line, and kWidth neighbouring
 //           lines are a column. The length is cut into parts of `span`, each a block's.
-// Threads:  blockDim.x columns by blockDim.y positions, a power of two. A thread walks down its
+// Threads:  `across` columns by `down` positions, both powers of two. A thread walks down its
 //           column in batches of kHeld positions.
 // Needs:    an inner length that is a multiple of kWidth, which is 1 or 8.
 #include <common/ptx/memory.cuh>
@@ -18,14 +18,17 @@ struct Columns {
   Divider bands;  // the blocks that it takes to cover all the columns
   i64 parts;
   int span;
+  u32 across;
+  u32 across_bits;  // its logarithm
+  u32 down;
 };
 
-// Merges over threadIdx.y, for every thread.
+// Merges over the threads of each column, for every one of them.
 template <class Formula, class Summary, int kWidth>
-DEVICE void merge_down(const Formula& formula, Summary (&own)[kWidth]) {
+DEVICE void merge_down(const Formula& formula, Summary (&own)[kWidth], u32 across) {
   __shared__ Summary listed[kWidth][kThreads];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  for (int writers = kThreads; writers >= blockDim.x; writers /= 2) {
+  const int thread = threadIdx.x;
+  for (int writers = kThreads; writers >= across; writers /= 2) {
     if (thread < writers) {
 #pragma unroll
       for (int line = 0; line < kWidth; ++line) {
@@ -38,7 +41,7 @@ DEVICE void merge_down(const Formula& formula, Summary (&own)[kWidth]) {
   }
 #pragma unroll
   for (int line = 0; line < kWidth; ++line) {
-    own[line] = listed[line][threadIdx.x];
+    own[line] = listed[line][thread & (across - 1)];
   }
 }
 
@@ -49,14 +52,16 @@ __global__ void __launch_bounds__(kThreads)
   using Batch = typename Formula::template Loaded<kWidth>[kHeld];
   const i64 part = shape.bands.quotient(blockIdx.x);
   const i64 band = blockIdx.x - part * shape.bands.divisor;
-  const i64 first_line = (band * blockDim.x + threadIdx.x) * kWidth;
+  const u32 column = threadIdx.x & (shape.across - 1);
+  const u32 depth = threadIdx.x >> shape.across_bits;
+  const i64 first_line = (band * shape.across + column) * kWidth;
   const bool exists = first_line < shape.lines;
   const i64 outer = shape.inner.quotient(first_line);
-  const i64 top = part * shape.span + threadIdx.y;
+  const i64 top = part * shape.span + depth;
   const i64 start = first_line + (outer * (shape.length - 1) + top) * shape.inner.divisor;
   const int left = exists ? min(shape.length - top, i64(shape.span)) : 0;
 
-  const int down = blockDim.y;
+  const int down = shape.down;
   const auto index = [&](int position) { return start + position * shape.inner.divisor; };
   const auto load = [&](Batch& batch, int first) {
 #pragma unroll
@@ -89,13 +94,13 @@ __global__ void __launch_bounds__(kThreads)
         totals[line] = formula.merge(totals[line], formula.summarize(terms));
       }
     }
-    merge_down(formula, totals);
+    merge_down(formula, totals, shape.across);
   }
 
   if constexpr (kStage == kSummarize) {
 #pragma unroll
     for (int line = 0; line < kWidth; ++line) {
-      if (exists && threadIdx.y == 0) {
+      if (exists && threadIdx.x < shape.across) {
         summaries[(first_line + line) * shape.parts + part] = totals[line];
       }
     }

@@ -1,9 +1,9 @@
 // Softmax, or its gradient, of short rows that do not end on a vector.
 //
-// Layout:   a block takes a tile of whole rows, which it moves to and from shared memory as
-// vectors. Threads:  a team of lanes holds one row of the tile at a time, kHeld values a thread.
+// Layout:   a block takes a tile of whole rows, and moves it to and from shared memory as vectors.
+// Threads:  a team of lanes holds one row of the tile at a time, kHeld values a thread.
 // Needs:    rows_per_tile a multiple of 8 and of the teams in a block; tiles of at most kTile
-// values.
+//           values.
 #include <common/ptx/memory.cuh>
 #include <softmax/formulas.cuh>
 

@@ -75,7 +75,7 @@ class SimulatedGpu:
     device: Device
 
     def enter(self):
-        return None
+        return False
 
     def compile(self, kernels):
         pass
