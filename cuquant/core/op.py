@@ -86,8 +86,8 @@ class Op:
     operands: tuple[Operand, ...]
     # (options, *operand specs) -> result specs. Raises TypeError or ValueError for bad arguments.
     results: Callable[..., tuple[Spec | None, ...]]
-    # (options, *NumPy operands) -> new NumPy results
-    reference: Callable[..., tuple[np.ndarray | None, ...]]
+    # (options, *NumPy operands) -> new NumPy results, or the lazy ones of reference/slabs.py
+    reference: Callable[..., tuple[Any, ...]]
     # (plan, options, *operand buffers, *result buffers), all dense and aligned. Adds launches.
     plan: Callable[..., None]
     quantizes: bool = False  # its first results are the parts of a QuantizedArray

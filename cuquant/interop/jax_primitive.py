@@ -18,6 +18,7 @@ from cuquant.cuda.program import Program
 from cuquant.interop import gradients
 from cuquant.interop.dlpack import address_of
 from cuquant.interop.gpu_kind import CACHED_PROGRAMS
+from cuquant.reference.slabs import run_reference
 
 
 class Call(NamedTuple):
@@ -74,11 +75,9 @@ def _on_host(*arrays: Array, call: Call) -> Any:
             None if spec is None else np.asarray(buffer).view(spec.dtype).reshape(spec.shape)
             for buffer, spec in zip(operands, call.operands, strict=True)
         ]
+        outs = [None if buffer is None else np.asarray(buffer) for buffer in results]
         with np.errstate(all="ignore"):
-            computed = call.op.reference(call.options, *values)
-        for buffer, result in zip(results, computed, strict=True):
-            if buffer is not None:
-                np.asarray(buffer)[...] = np.reshape(np.asarray(result), buffer.shape)
+            run_reference(call.op, call.options, values, call.results, outs)
 
     return _callback(call, lambda _, *both: _HOST_THREAD.submit(compute, *both).result(), arrays)
 

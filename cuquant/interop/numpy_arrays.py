@@ -11,6 +11,7 @@ from cuquant.core.compiling import untraced
 from cuquant.core.op import Op, Operand, OverlapCheck
 from cuquant.interop import as_array, kind_of
 from cuquant.interop.kind import Kind
+from cuquant.reference.slabs import run_reference
 
 _OUT = Operand("out", mutated=True)
 
@@ -60,15 +61,8 @@ class NumpyKind(Kind):
             raise ValueError(f"{op.name}: out is read-only")
 
         with np.errstate(all="ignore"):
-            results = untraced(op.reference)(options, *arrays[:count])
-        for out, result in zip(arrays[count:], results, strict=False):
-            if out is not None:
-                out[...] = result
-        fresh = [
-            None if spec is None else np.asarray(result, order="C").reshape(spec.shape)
-            for result, spec in zip(results, specs, strict=True)
-        ]
-        return [*outs, *fresh[len(outs) :]]
+            results = untraced(run_reference)(op, options, arrays[:count], specs, arrays[count:])
+        return [*outs, *results[len(outs) :]]
 
     def device(self, array: Array) -> int:
         return HOST
