@@ -9,8 +9,10 @@ from cuquant import QuantizedArray
 from cuquant.core.arrays import UINT8, VECTOR_BYTES
 from cuquant.interop import gpu_kind
 from cuquant.interop.numpy_arrays import layout_of
-from tests.simulator import SIMULATED, Allocation, SimulatedArray
+from tests.simulator import SIMULATED, SimulatedArray, allocate
 from tests.sketch import H100, SMALL_GPU
+
+NAN_BYTE = 0xFF  # as a value and as a scale, so that reads between the elements of a view show
 
 
 @cache
@@ -35,8 +37,8 @@ class Backend:
         array = np.asarray(array)
         low, high = layout_of(array).extent if array.size else (0, 0)
         offset = (array.ctypes.data + low) % VECTOR_BYTES - low if array.size else 0
-        memory = Allocation(offset + high, 0)
-        values = np.ndarray(array.shape, array.dtype, memory.bytes, offset, array.strides)
+        memory = allocate(offset + high, NAN_BYTE)
+        values = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
         values[...] = array
         return self._upload(values, memory, offset)
 
@@ -56,7 +58,7 @@ class Simulator(Backend):
         self.device = device
 
     def _upload(self, values, memory, offset):
-        return SimulatedArray(values, memory, SIMULATED.number_of(self.device))
+        return SimulatedArray(values, SIMULATED.number_of(self.device))
 
     def dirty(self, byte):
         SIMULATED.stale_byte = byte
@@ -79,7 +81,7 @@ class Gpu(Backend):
     def _upload(self, values, memory, offset):
         import cupy
 
-        pointer = cupy.asarray(memory.bytes).data + offset
+        pointer = cupy.asarray(memory).data + offset
         return cupy.ndarray(values.shape, values.dtype, pointer, values.strides)
 
     @contextmanager

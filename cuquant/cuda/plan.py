@@ -55,7 +55,7 @@ class Plan:
     def __init__(self, device: Device, argument_slots: int) -> None:
         self.device = device
         self.launches: list[Launch] = []
-        self.scratch_offsets: list[int] = []
+        self.scratch_spans: list[range] = []  # the bytes of each buffer
         self.scratch_bytes = 0
         self._argument_slots = argument_slots
 
@@ -80,8 +80,10 @@ class Plan:
 
     def scratch(self, shape: Shape, dtype: DType) -> Buffer:
         """Memory that lives for this call and starts with any contents."""
-        buffer = Buffer(self._argument_slots + len(self.scratch_offsets), shape, dtype)
-        self.scratch_offsets.append(self.scratch_bytes)
+        buffer = Buffer(self._argument_slots + len(self.scratch_spans), shape, dtype)
+        self.scratch_spans.append(
+            range(self.scratch_bytes, self.scratch_bytes + buffer.spec.nbytes)
+        )
         self.scratch_bytes += round_up(buffer.spec.nbytes, SCRATCH_ALIGNMENT)
         return buffer
 

@@ -112,7 +112,8 @@ class Program:
         self.allocations = results[len(layouts) - len(op.operands) :]
         self.scratch_bytes = plan.scratch_bytes
         self.check_overlap = OverlapCheck(op, layouts)
-        self._scratch_offsets = plan.scratch_offsets
+        self.scratch_spans = plan.scratch_spans
+        self._scratch_offsets = [span.start for span in plan.scratch_spans]
         gpu.compile({launch.kernel for launch in plan.launches})
         self._steps = [Step(gpu, launch) for launch in plan.launches]
 

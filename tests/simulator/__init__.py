@@ -1,6 +1,7 @@
 """A GPU that is not there: a kind of array whose kernels are the real sources, run on the CPU.
 
-It checks indexing, tails, packing, alignment and stray writes. It cannot check PTX, races or speed.
+It checks indexing, tails, packing and alignment, and that each load and store lies within an
+array of the call. It cannot check PTX, races or speed.
 """
 
 import ctypes
@@ -21,35 +22,46 @@ from tests.simulator.tensor_maps import simulated_tensor_maps
 from tests.sketch import check_limits
 
 AVAILABLE = (platform.system(), platform.machine()) == ("Linux", "x86_64") and shutil.which("g++")
-GUARD_BYTES = 256
-GUARD = 0xFF  # NaN as a value and as a scale, so that stray reads show too
+ALIGNMENT = 256  # of a GPU's allocations
 
-_one_launch = threading.Lock()
+_one_call = threading.Lock()
+_regions = []  # the memory of that call
 
 
-class Allocation:
-    def __init__(self, size, fill):
-        self._all = np.full(size + 3 * GUARD_BYTES, GUARD, UINT8)
-        self._start = GUARD_BYTES + -self._all.ctypes.data % GUARD_BYTES
-        self.bytes = self._all[self._start : self._start + size]
-        self.bytes[:] = fill
-        self.address = self._all.ctypes.data + self._start
+class Region(ctypes.Structure):
+    """As in bounds.h."""
 
-    def check(self):
-        assert (self._all[: self._start] == GUARD).all(), "a write before a buffer"
-        assert (self._all[self._start + self.bytes.size :] == GUARD).all(), "a write past a buffer"
+    _fields_ = (
+        ("start", ctypes.c_ulong),
+        ("bytes", ctypes.c_ulong),
+        ("writable", ctypes.c_bool),
+        ("name", ctypes.c_char_p),
+    )
+
+
+def allocate(size, fill):
+    """Aligned bytes, with room on both sides so that a near miss never lands in another array."""
+    memory = np.full(size + 3 * ALIGNMENT, fill, UINT8)
+    start = ALIGNMENT + -memory.ctypes.data % ALIGNMENT
+    return memory[start:][:size]
+
+
+def _allow(name, values, writable):
+    if values.size:
+        low, high = np.lib.array_utils.byte_bounds(values)
+        _regions.append(Region(low, high - low, writable, name.encode()))
 
 
 class SimulatedArray:
     """Enough of an array to make views. Nothing computes on it but kernels."""
 
-    def __init__(self, values, allocation, device):
-        self.values, self.allocation, self.device = values, allocation, device
+    def __init__(self, values, device):
+        self.values, self.device = values, device
         self.shape, self.dtype, self.ndim = values.shape, values.dtype, values.ndim
 
     def _view(self, values):
         assert not values.size or np.may_share_memory(values, self.values)
-        return SimulatedArray(values, self.allocation, self.device)
+        return SimulatedArray(values, self.device)
 
     def __getitem__(self, key):
         return self._view(self.values[key])
@@ -88,13 +100,16 @@ class SimulatedGpu:
         planned = [pack_field(parameter).size for parameter in launch.parameters]
         assert planned == declared, f"parameter sizes of {launch.kernel.name}"
         shape = (ctypes.c_uint * 6)(*launch.grid, *launch.block)
+        low, high = (ctypes.c_ulong * 2).in_dll(library, "static_memory")
+        static = Region(low, high - low, True, b"static memory")
 
         def run(stream):
-            with _one_launch:
-                error = scheduler().run_grid(
-                    library.run_thread, parameters, shape, launch.cluster, launch.shared_bytes
-                )
-            assert error is None, f"{error.decode()} in {launch.kernel.name}"
+            regions = (Region * (len(_regions) + 1))(*_regions, static)
+            error = scheduler().run_grid(
+                *(library.run_thread, parameters, shape, launch.cluster, launch.shared_bytes),
+                *(regions, len(regions)),
+            )
+            assert error is None, f"{error.decode()}, in {launch.kernel.name}"
 
         return run
 
@@ -112,11 +127,13 @@ class SimulatedKind(GpuKind):
         return self.devices.index(device)
 
     def call(self, op, options, operands, outs):
-        results = super().call(op, options, operands, outs)
-        for array in (*operands, *results):
-            if isinstance(array, SimulatedArray):
-                array.allocation.check()
-        return results
+        roles = [(each.name, each.mutated) for each in op.operands] + [("out", True)] * len(outs)
+        with _one_call:
+            _regions.clear()
+            for (name, writable), array in zip(roles, operands + outs, strict=True):
+                if isinstance(array, SimulatedArray):
+                    _allow(name, array.values, writable)
+            return super().call(op, options, operands, outs)
 
     def describe(self, array):
         address, values = array.values.ctypes.data, array.values
@@ -129,15 +146,16 @@ class SimulatedKind(GpuKind):
         return SimulatedGpu(self.devices[device])
 
     def empty(self, spec, like):
-        allocation = Allocation(spec.nbytes, self.stale_byte)
-        values = allocation.bytes.view(spec.dtype).reshape(spec.shape)
-        return SimulatedArray(values, allocation, like.device), allocation.address
+        values = allocate(spec.nbytes, self.stale_byte).view(spec.dtype).reshape(spec.shape)
+        _allow("a result", values, writable=True)
+        return SimulatedArray(values, like.device), values.ctypes.data
 
     def launch(self, program, addresses, like):
-        scratch = Allocation(program.scratch_bytes, self.stale_byte)
+        scratch = allocate(program.scratch_bytes, self.stale_byte)
+        for span in program.scratch_spans:
+            _allow("a scratch buffer", scratch[span.start : span.stop], writable=True)
         with simulated_tensor_maps():
-            program.run(addresses, scratch.address, 0)
-        scratch.check()
+            program.run(addresses, scratch.ctypes.data, 0)
 
     def device(self, array):
         return array.device

@@ -16,6 +16,11 @@ CACHE = HERE.parents[1] / "build" / "simulator"
 COMPILER = ("g++", "-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
 KERNEL_FLAGS = (
     *("-Og", "-fwrapv", "-fsanitize=alignment", "-fvisibility=hidden", "-fno-gnu-unique"),
+    *(
+        "-fsanitize=kernel-address",
+        "--param=asan-instrumentation-with-call-threshold=0",
+        "-fno-plt",
+    ),
     *("-nostdlib", "-fno-exceptions", "-fno-threadsafe-statics", "-Wno-psabi", "-Wno-narrowing"),
     *(f"-I{folder}" for folder in (HERE, *INCLUDES)),
 )
@@ -45,10 +50,10 @@ def _library(code, flags):
 
 @cache
 def scheduler():
-    code = '#include "scheduler.cpp"\n#include "numbers.cpp"\n'
+    code = '#include "scheduler.cpp"\n#include "bounds.cpp"\n#include "numbers.cpp"\n'
     library = ctypes.CDLL(_library(code, ("-O2", f"-I{HERE}")), ctypes.RTLD_GLOBAL)
-    pointer = ctypes.c_void_p
-    library.run_grid.argtypes = [pointer, pointer, pointer, ctypes.c_int, ctypes.c_ulong]
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    library.run_grid.argtypes = [*[pointer] * 3, integer, ctypes.c_ulong, pointer, integer]
     library.run_grid.restype = ctypes.c_char_p
     return library
 

@@ -149,9 +149,9 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
 namespace sim {
 
 template <class T>
-T read_parameter(const void* bytes) {
+[[gnu::no_sanitize_address]] T read_parameter(void** address) {
   T value;
-  __builtin_memcpy(&value, bytes, sizeof(T));
+  __builtin_memcpy(&value, *address, sizeof(T));
   return value;
 }
 
@@ -161,17 +161,22 @@ void invoke(void (*kernel)(Parameters...), void** values) {
   struct Call {
     Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
   };
-  Call{kernel, read_parameter<Parameters>(*values++)...};
+  Call{kernel, read_parameter<Parameters>(values++)...};
 }
 
 // Writes the size of each parameter, and gives their number.
 template <class... Parameters>
-int parameter_sizes(void (*)(Parameters...), int* sizes) {
+[[gnu::no_sanitize_address]] int parameter_sizes(void (*)(Parameters...), int* sizes) {
   ((*sizes++ = sizeof(Parameters)), ...);
   return sizeof...(Parameters);
 }
 
 }  // namespace sim
+
+// The linker's names for the ends of this library, which holds constants and static shared memory.
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
+extern "C"
+    __attribute__((visibility("default"))) char* const static_memory[] = {__ehdr_start, _end};
 
 #define EXPORT_KERNEL(...)                                                            \
   extern "C" __attribute__((visibility("default"))) void run_thread(void** values) {  \

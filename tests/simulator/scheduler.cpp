@@ -1,12 +1,14 @@
 // Runs a grid as fibers, on x86-64.
 #include "scheduler.h"
 
+#include <sys/mman.h>
 #include <xmmintrin.h>
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 #include <vector>
+
+#include "bounds.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -26,12 +28,14 @@ switch_stack:
 namespace sim {
 namespace {
 
-constexpr int kStackBytes = 128 * 1024;
+constexpr int kMostThreads = 1024;  // in a block
+constexpr int kMostRanks = 16;
+// Not a multiple of a page, or the tops of all stacks would compete for a few cache sets.
+constexpr int kStackBytes = 128 * 1024 + 17 * 64;
 constexpr int kSavedRegisters = 6;
 constexpr int kSharedLimit = 256 * 1024;
 constexpr unsigned kFlushSubnormals = 0x8040;
 constexpr unsigned char kPoison = 0xFF;
-constexpr int kSharedGuard = 1024;
 
 struct Barrier {
   int expected = 0;
@@ -66,14 +70,18 @@ struct Warp {
 };
 
 struct Block {
-  alignas(1024) unsigned char shared[kSharedLimit];
   dim3 index;
   Barrier barrier;
-  Warp warps[32];
+  Warp warps[kMostThreads / kLanes];
+};
+
+// What kernels touch of the scheduler's. Only the pages that are used take memory.
+struct Workspace {
+  Block blocks[kMostRanks];
+  alignas(16) char stacks[kMostRanks * kMostThreads][kStackBytes];
 };
 
 struct Fiber {
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
   void* resume;
   dim3 index;
   int thread;
@@ -84,7 +92,11 @@ struct Fiber {
 using Entry = void (*)(void**);
 
 std::vector<Fiber> fibers;
-std::vector<Block> blocks;
+Workspace& workspace =
+    *static_cast<Workspace*>(mmap(nullptr, sizeof(Workspace), PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+Block* const blocks = workspace.blocks;
+alignas(1024) unsigned char shared[kMostRanks][kSharedLimit];
 Barrier cluster_barrier;
 Fiber* current;
 void* scheduler;
@@ -104,9 +116,10 @@ void run_thread() {
   yield();
 }
 
-void start(Fiber& fiber, int rank, unsigned thread) {
+void start(int number, int rank, unsigned thread) {
+  Fiber& fiber = fibers[number];
   // The return address leaves the stack aligned as after a call.
-  void** top = reinterpret_cast<void**>(fiber.stack.get() + kStackBytes) - 2;
+  void** top = reinterpret_cast<void**>(workspace.stacks[number] + kStackBytes) - 2;
   *top = reinterpret_cast<void*>(run_thread);
   fiber.resume = top - kSavedRegisters;
   fiber.index = {thread % blockDim.x, thread / blockDim.x % blockDim.y,
@@ -126,9 +139,9 @@ void run_cluster(dim3 first, int threads, bool backwards) {
     for (Warp& warp : blocks[rank].warps) {
       warp.barrier = {kLanes};
     }
-    std::memset(blocks[rank].shared, kPoison, shared_bytes + kSharedGuard);
+    std::memset(shared[rank], kPoison, shared_bytes);
     for (int thread = 0; thread < threads; ++thread) {
-      start(fibers[rank * threads + thread], rank, thread);
+      start(rank * threads + thread, rank, thread);
     }
   }
   while (cluster_barrier.expected > 0 && !error) {
@@ -140,12 +153,6 @@ void run_cluster(dim3 first, int threads, bool backwards) {
       if (!current->done) switch_stack(&scheduler, current->resume);
     }
     if (!progressed && !error) error = "deadlock: every thread that is left is waiting";
-  }
-  for (int rank = 0; rank < ranks; ++rank) {
-    const unsigned char* guard = blocks[rank].shared + shared_bytes;
-    if (std::count(guard, guard + kSharedGuard, kPoison) != kSharedGuard) {
-      error = "a write past the end of dynamic shared memory";
-    }
   }
 }
 
@@ -173,7 +180,7 @@ int cluster_size() {
   return ranks;
 }
 unsigned char* dynamic_shared(int rank) {
-  return blocks[rank].shared;
+  return shared[rank];
 }
 unsigned long dynamic_shared_bytes() {
   return shared_bytes;
@@ -195,7 +202,8 @@ const unsigned char* exchange(const void* mine, int bytes) {
 
 // Gives null, or what went wrong. `shape` is the grid, then the block.
 extern "C" const char* run_grid(Entry kernel, void** values, const dim3* shape, int cluster,
-                                unsigned long dynamic_bytes) {
+                                unsigned long dynamic_bytes, const Region* regions,
+                                int region_count) {
   gridDim = shape[0];
   blockDim = shape[1];
   entry = kernel;
@@ -205,7 +213,13 @@ extern "C" const char* run_grid(Entry kernel, void** values, const dim3* shape, 
   error = nullptr;
   const int threads = blockDim.x * blockDim.y * blockDim.z;
   fibers.resize(std::max<size_t>(fibers.size(), ranks * threads));
-  blocks.resize(std::max<size_t>(blocks.size(), ranks));
+
+  allow_only({reinterpret_cast<unsigned long>(&workspace), sizeof(workspace), true, "the stacks"});
+  for (int rank = 0; rank < ranks; ++rank) {
+    allow({reinterpret_cast<unsigned long>(shared[rank]), shared_bytes, true,
+           "dynamic shared memory"});
+  }
+  std::for_each(regions, regions + region_count, allow);
 
   const unsigned mode = _mm_getcsr();
   _mm_setcsr(mode | kFlushSubnormals);
@@ -219,11 +233,6 @@ extern "C" const char* run_grid(Entry kernel, void** values, const dim3* shape, 
   }
   _mm_setcsr(mode);
   return error;
-}
-
-// Kernels are built with -fsanitize=alignment, since a GPU faults where x86 forgives.
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) {
-  fail("a misaligned access");
 }
 
 }  // namespace sim

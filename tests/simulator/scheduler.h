@@ -38,7 +38,7 @@ template <class T>
 struct Lanes {
   const unsigned char* bytes;
 
-  T operator[](int lane) const {
+  [[gnu::no_sanitize_address]] T operator[](int lane) const {
     T value;
     __builtin_memcpy(&value, bytes + lane * kLaneBytes, sizeof(T));
     return value;
