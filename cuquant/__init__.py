@@ -35,8 +35,9 @@ from cuquant.ops.activations import (
     swiglu,
 )
 from cuquant.ops.hadamard import hadamard
-from cuquant.ops.matmul import mxfp4_matmul
-from cuquant.ops.moe import mxfp4_moe, mxfp4_moe_matmul
+from cuquant.ops.matmul import linear, matmul
+from cuquant.ops.moe import moe, moe_linear
+from cuquant.ops.mxfp4 import mxfp4_matmul, mxfp4_moe, mxfp4_moe_matmul
 from cuquant.ops.prune import prune
 from cuquant.ops.quantization import dequantize, fake_quantize, quantize, swizzle_scales
 from cuquant.ops.softmax import softmax, softmax_backward
@@ -59,7 +60,11 @@ __all__ = [
     "glu",
     "glu_backward",
     "hadamard",
+    "linear",
     "load",
+    "matmul",
+    "moe",
+    "moe_linear",
     "mxfp4_matmul",
     "mxfp4_moe",
     "mxfp4_moe_matmul",

@@ -1,10 +1,14 @@
-"""The settings of each op: hashable records, which both back ends read and plans are cached by."""
+"""The settings of each op: hashable records, which both back ends read and plans are cached by.
+
+Exported torch programs spell these records and their fields by name. So a name never changes, a
+new field has a default, and a new record joins `RECORDS` in interop/torch_signature.py.
+"""
 
 from typing import NamedTuple
 
 from cuquant.core.arrays import FLOAT32, DType, Shape, Spec
 from cuquant.core.formats import Scheme
-from cuquant.core.formulas import Activation, Clamp
+from cuquant.core.formulas import Activation
 
 
 class Recipe(NamedTuple):
@@ -41,9 +45,11 @@ class HadamardOptions(NamedTuple):
 
 
 class Product(NamedTuple):
+    """``x @ W.T``, or with `transpose` ``x @ W``, for W quantized along its last axis."""
+
     transpose: bool
-    dtype: DType | None
-    weight: Scheme = Scheme("mxfp4", 32)
+    dtype: DType | None  # of the result; None is that of x
+    weight: Scheme
 
     def outputs_and_inputs(self, weight: Shape) -> tuple[int, int]:
         rows, depth = weight[-2:]
@@ -54,19 +60,6 @@ class Product(NamedTuple):
         if dtype not in (x.dtype, FLOAT32):
             raise TypeError(f"dtype must be x's, {x.dtype}, or float32, not {dtype}")
         return dtype
-
-
-class Gate(NamedTuple):
-    """The settings of the `clamped_swiglu` between an expert's two products."""
-
-    limit: float
-    alpha: float
-    linear_offset: float
-    interleave: int
-
-    @property
-    def activation(self) -> Activation:
-        return Activation("silu", self.interleave, Clamp(*self[:3]))
 
 
 class ExpertLayer(NamedTuple):

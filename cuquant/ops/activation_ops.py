@@ -1,11 +1,12 @@
 """What all activations share: their checks, their result shapes and their four ops each."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from cuquant.core import checks
 from cuquant.core.arrays import FLOAT32, Array, Spec
-from cuquant.core.formulas import Activation, Clamp
+from cuquant.core.formulas import Activation, Clamp, checked_clamp
 from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.cuda import activations as gpu
 from cuquant.interop import call, call_one
@@ -127,3 +128,40 @@ def gated(name: str, function: str, interleave: int, clamp: Clamp | None = None)
     if interleave < 0:
         raise ValueError(f"{name}: interleave must be 0 or more, not {interleave}")
     return Activation(function, interleave, clamp)
+
+
+# Each gated activation's function, and its own keywords with their defaults.
+GATES: dict[str, tuple[str, dict[str, Any]]] = {
+    "glu": ("sigmoid", {}),
+    "geglu": ("gelu", {"approximate": True}),
+    "qgeglu": ("qgelu", {}),
+    "reglu": ("relu", {}),
+    "sreglu": ("srelu", {}),
+    "swiglu": ("silu", {}),
+    "clamped_swiglu": ("silu", {"limit": 7.0, "alpha": 1.702, "linear_offset": 1.0}),
+}
+
+
+def gated_by_name(
+    caller: str, activation: str, interleave: int, keywords: Mapping[str, Any] | None
+) -> Activation:
+    """The options that the public function `activation` makes of the same arguments."""
+    if not isinstance(activation, str) or activation not in GATES:
+        error = ValueError if isinstance(activation, str) else TypeError
+        choices = checks.either(map(repr, GATES))
+        raise error(f"{caller}: activation must be {choices}, not {activation!r}")
+    function, settings = GATES[activation]
+    if keywords is not None:
+        if not isinstance(keywords, Mapping):
+            raise TypeError(f"{caller}: activation_options must be a mapping, not {keywords!r}")
+        for keyword in keywords:
+            if keyword not in settings:
+                raise TypeError(
+                    f"{caller}: {activation} takes {checks.either(settings or ['nothing'])} in "
+                    f"activation_options, not {keyword!r}"
+                )
+        settings = {**settings, **keywords}
+    if activation == "geglu":
+        function = gelu_form(caller, **settings)
+    clamp = checked_clamp(caller, **settings) if activation == "clamped_swiglu" else None
+    return gated(caller, function, interleave, clamp)

@@ -1,81 +1,34 @@
-"""Products with MXFP4 weights, straight from the checkpoint's bytes."""
+"""linear and matmul: products with one quantized matrix, straight from its bytes."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
-from cuquant.core import checks
-from cuquant.core.arrays import BFLOAT16, FLOAT16, UINT8, Array, Shape, Spec
-from cuquant.core.formats import MX_BLOCK
-from cuquant.core.op import Gradients, Op, Operand, Request, Rule
+from cuquant.core.arrays import Array, Spec
+from cuquant.core.op import Gradients, Op, Request, Rule
 from cuquant.core.options import Product
 from cuquant.cuda.matmul import dense as gpu
-from cuquant.interop import call_one
-from cuquant.quantized.array import QuantizedArray, is_gpt_oss_blocks
+from cuquant.interop import as_array, call_one, spec_of
+from cuquant.ops.weights import (
+    WEIGHT,
+    WEIGHT_NAMES,
+    X,
+    bias_operand,
+    check_bias,
+    check_length,
+    product_options,
+    weight_parts,
+    weight_shape,
+)
+from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.operators import Operators
+from cuquant.quantized.slicing import with_axis
 from cuquant.reference import matmul as host
 
-# Kernels count rows, and the blocks in a few rows of W, in 32 bits.
-LONGEST_AXIS = 2**31 - 2**20
 
-
-def product_options(function: str, transpose: Any, dtype: Any) -> Product:
-    return Product(
-        checks.flag(function, "transpose", transpose),
-        None if dtype is None else checks.value_dtype(function, dtype),
-    )
-
-
-def weight_parts(
-    function: str, weight: Any, scales: Any, name: str = "weight"
-) -> tuple[Array, Array]:
-    if not isinstance(weight, QuantizedArray):
-        if scales is None:
-            raise TypeError(f"{function}: weight must be a QuantizedArray, or bytes with scales")
-        return weight, scales
-    if scales is not None:
-        raise TypeError(
-            f"{function}: a QuantizedArray has its own scales; if that is a bias, pass it as bias="
-        )
-    if weight.format != "mxfp4" or weight.axis != -1 or not weight.shape:
-        raise ValueError(f"{function}: {name} must be mxfp4 along its last axis, not {weight!r}")
-    if weight.shape[-1] % MX_BLOCK:
-        raise ValueError(f"{function}: K must be a multiple of {MX_BLOCK}, not {weight.shape[-1]}")
-    return weight.data, weight.scales
-
-
-def check_length(name: str, length: int) -> None:
-    if length > LONGEST_AXIS:
-        raise ValueError(f"{name} may be at most {LONGEST_AXIS}, not {length}")
-
-
-def weight_shape(weight: Spec, scales: Spec, axes: str, name: str = "weight") -> Shape:
-    """The shape of the weight's values, which must have one length for each letter of `axes`."""
-    stored = weight.shape
-    if is_gpt_oss_blocks(stored, scales.shape) and stored[-1] == MX_BLOCK // 2:
-        stored = (*stored[:-2], stored[-2] * stored[-1])
-    if len(stored) != len(axes):
-        raise ValueError(f"{name} must be [{', '.join(axes)}/2] bytes, not {list(weight.shape)}")
-    *leading, depth = (*stored[:-1], 2 * stored[-1])
-    if depth % MX_BLOCK:
-        raise ValueError(f"K must be a multiple of {MX_BLOCK}, not {depth}")
-    check_length("N", leading[-1])
-    check_length("K", depth)
-    if scales.shape != (*leading, depth // MX_BLOCK):
-        raise ValueError(
-            f"{name} {list(weight.shape)} needs scales {[*leading, depth // MX_BLOCK]}, "
-            f"not {list(scales.shape)}"
-        )
-    return (*leading, depth)
-
-
-def check_bias(name: str, bias: Spec | None, *shape: int) -> None:
-    if bias is not None and bias.shape != shape:
-        raise ValueError(f"{name} must be {list(shape)}, not {list(bias.shape)}")
-
-
-def _product(
-    options: Product, x: Spec, weight: Spec, scales: Spec, bias: Spec | None
-) -> tuple[Spec]:
-    shape = weight_shape(weight, scales, "NK")
+def _product(options: Product, x: Spec, *operands: Spec | None) -> tuple[Spec]:
+    *weight, bias = operands
+    shape = weight_shape("weight", options.weight, weight, "NK")
     outputs, inputs = options.outputs_and_inputs(shape)
     if x.shape[-1:] != (inputs,):
         raise ValueError(f"x must be [..., {inputs}] for weight {list(shape)}, not {list(x.shape)}")
@@ -84,67 +37,45 @@ def _product(
     return (Spec((*x.shape[:-1], outputs), options.result_dtype(x)),)
 
 
-X = Operand("x", (BFLOAT16, FLOAT16))
-
-
-def weight_operands(weight: str, scales: str) -> tuple[Operand, Operand]:
-    return Operand(weight, (UINT8,)), Operand(scales, (UINT8,), alignment=1)
-
-
-def bias_operand(name: str) -> Operand:
-    return Operand(name, optional=True, alignment=1)
-
-
 def _gradient(request: Request, options: Product, grad: Array, *weight: Array) -> Gradients:
     framework, wanted = request
     found = {}
     if x := wanted.get("x"):
+        backward = Product(not options.transpose, None, options.weight)
         narrow = framework.astype(grad, x.dtype)
-        found["x"] = call_one(
-            MATMUL, Product(not options.transpose, None), (narrow, *weight, None), None
-        )
+        found["x"] = call_one(LINEAR, backward, (narrow, *weight, None), None)
     if "bias" in wanted:
         found["bias"] = framework.sum(grad.reshape(prod(grad.shape[:-1]), grad.shape[-1]), 0)
     return found
 
 
-def _plan(plan: Any, options: Product, x: Any, data: Any, scales: Any, bias: Any, y: Any) -> None:
-    gpu.linear(plan, options, x, *planned_parts(data, scales), bias, y)
-
-
-def planned_parts(data: Any, scales: Any) -> tuple[Any, Any, None, None]:
-    return data.reshape(*scales.shape[:-1], scales.shape[-1] * MX_BLOCK // 2), scales, None, None
-
-
-MATMUL = Op(
-    "mxfp4_matmul",
-    (X, *weight_operands("weight", "scales"), bias_operand("bias")),
+LINEAR = Op(
+    "linear",
+    (X, *WEIGHT, bias_operand("bias")),
     _product,
-    host.matmul,
-    _plan,
-    gradient=Rule(_gradient, ("weight", "scales")),
+    host.linear,
+    gpu.linear,
+    gradient=Rule(_gradient, WEIGHT_NAMES),
 )
+MATMUL = replace(LINEAR, name="matmul")
 
 
-def mxfp4_matmul(
+def linear(
     x: Array,
-    weight: QuantizedArray | Array,
-    scales: Array | None = None,
+    weight: QuantizedArray,
     bias: Array | None = None,
     *,
     transpose: bool = False,
     dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
-    """``x @ W.T + bias`` for MXFP4 weights, which are never repacked or expanded in memory.
+    """``x @ W.T + bias`` for quantized weights, which are never repacked or expanded in memory.
 
     Parameters
     ----------
     x : array of bfloat16 or float16, ``[..., K]``
-    weight : QuantizedArray ``[N, K]``, or uint8 ``[N, K/2]`` or ``[N, K/32, 16]``
-        K is a multiple of 32.
-    scales : uint8 array ``[N, K/32]``
-        Only with a uint8 `weight`.
+    weight : QuantizedArray ``[N, K]``
+        Of any format and block, quantized along its last axis. K is a multiple of 32.
     bias : array ``[N]``, optional
     transpose : bool
         Take ``[..., N]`` and give ``x @ W``: the gradient through packed weights.
@@ -156,7 +87,75 @@ def mxfp4_matmul(
     Returns
     -------
     array ``[..., N]``
+
+    Examples
+    --------
+    >>> import numpy
+    >>> weight = quantize([[0.5] * 32, [-3.0] * 32], "mxfp8")
+    >>> linear(numpy.ones(32, numpy.float16), weight, bias=[1.0, 0.0]).tolist()
+    [17.0, -96.0]
     """
-    name = "mxfp4_matmul"
-    options = product_options(name, transpose, dtype)
-    return call_one(MATMUL, options, (x, *weight_parts(name, weight, scales), bias), out)
+    parts = weight_parts("linear", "weight", weight)
+    options = product_options("linear", transpose, dtype, weight._scheme)
+    return call_one(LINEAR, options, (x, *parts, bias), out)
+
+
+def matmul(
+    a: Array | QuantizedArray,
+    b: Array | QuantizedArray,
+    *,
+    dtype: Any = None,
+    out: Array | None = None,
+) -> Array:
+    """NumPy's ``a @ b``, where one side is a quantized matrix. The operator does the same.
+
+    ``x @ q.T`` is ``linear(x, q)``, and ``x @ q`` is ``linear(x, q, transpose=True)``.
+
+    Parameters
+    ----------
+    a, b : a 2-D QuantizedArray, and an array of bfloat16 or float16
+        The matrix may be quantized along either axis, whose length is a multiple of 32. The array
+        is a vector, a matrix or a stack of matrices.
+    dtype : dtype, optional
+        That of the array, or float32. Sums are float32, and are rounded once.
+    out : array, optional
+        Filled and returned.
+    """
+    if isinstance(a, QuantizedArray) == isinstance(b, QuantizedArray):
+        raise TypeError(
+            "matmul: one side must be a QuantizedArray and the other an array, not "
+            f"{type(a).__name__} and {type(b).__name__}; cuquant.dequantize gives an array"
+        )
+    if isinstance(b, QuantizedArray):
+        return _multiply(a, b, 0, dtype, out)
+
+    x = as_array("matmul", "b", b)
+    shape = spec_of(x).shape
+    if a.ndim == 2 and shape[-2:][:1] != a.shape[1:]:
+        raise ValueError(
+            f"matmul: b must be [{a.shape[1]}] or [..., {a.shape[1]}, M] for a {list(a.shape)}, "
+            f"not {list(shape)}"
+        )
+    if len(shape) < 2:
+        return _multiply(x, a, 1, dtype, out)
+    rows = None if out is None else as_array("matmul", "out", out).swapaxes(-1, -2)
+    y = _multiply(x.swapaxes(-1, -2), a, 1, dtype, rows)
+    return y.swapaxes(-1, -2) if out is None else out
+
+
+def _multiply(x: Array, matrix: QuantizedArray, summed: int, dtype: Any, out: Array) -> Array:
+    """The sums over the last axis of `x` and the axis `summed` of `matrix`."""
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"matmul: the QuantizedArray must be a matrix, not {list(matrix.shape)}; "
+            "q[i] takes one from a stack, and moe_linear multiplies by a stack of experts"
+        )
+    # Either way the parts are [N, K], with K the axis that it is quantized along.
+    axis = matrix.axis
+    parts = weight_parts("matmul", "the matrix", matrix, axis)
+    scheme = matrix._scheme if axis == -1 else with_axis(matrix._scheme, -1)
+    options = product_options("matmul", axis % 2 != summed, dtype, scheme)
+    return call_one(MATMUL, options, (x, *parts, None), out)
+
+
+Operators._matmul = staticmethod(matmul)

@@ -1,23 +1,23 @@
-"""Mixtures of experts with MXFP4 weights: the grouped product, and gpt-oss's whole layer."""
+"""Mixtures of experts with quantized weights: the grouped product, and the whole layer."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cuquant.core import checks
 from cuquant.core.arrays import FLOAT32, INT32, INT64, UINT32, Array, Shape, Spec
 from cuquant.core.formats import Scheme
-from cuquant.core.formulas import checked_clamp
 from cuquant.core.op import Gradients, Op, Operand, Request, Rule
-from cuquant.core.options import ExpertLayer, Gate, Product
+from cuquant.core.options import ExpertLayer, Product
 from cuquant.cuda.matmul import experts as gpu
-from cuquant.interop import call_one
-from cuquant.ops import activation_gradients
+from cuquant.interop import call, call_one
+from cuquant.ops.activation_ops import Backward, gated_by_name
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
-from cuquant.ops.matmul import (
+from cuquant.ops.weights import (
+    WEIGHT,
+    WEIGHT_NAMES,
     X,
     bias_operand,
     check_bias,
     check_length,
-    planned_parts,
     product_options,
     weight_operands,
     weight_parts,
@@ -29,8 +29,8 @@ from cuquant.reference import moe as host
 MOST_EXPERTS = 1024
 
 
-def _expert_shape(weight: Spec, scales: Spec, name: str) -> Shape:
-    shape = weight_shape(weight, scales, "ENK", name)
+def _expert_shape(name: str, scheme: Scheme, parts: Sequence[Spec | None]) -> Shape:
+    shape = weight_shape(name, scheme, parts, "ENK")
     if shape[0] > MOST_EXPERTS:
         raise ValueError(f"{name} may hold at most {MOST_EXPERTS} experts, not {shape[0]}")
     return shape
@@ -43,9 +43,10 @@ def _check_indices(indices: Spec) -> None:
 
 
 def _grouped_product(
-    options: Product, x: Spec, indices: Spec, weight: Spec, scales: Spec, bias: Spec | None
+    options: Product, x: Spec, indices: Spec, *operands: Spec | None
 ) -> tuple[Spec]:
-    shape = _expert_shape(weight, scales, "weight")
+    *weight, bias = operands
+    shape = _expert_shape("weight", options.weight, weight)
     outputs, inputs = options.outputs_and_inputs(shape)
     _check_indices(indices)
     by_token, by_slot = (indices.shape[0], inputs), (*indices.shape, inputs)
@@ -58,20 +59,18 @@ def _grouped_product(
     return (Spec((*indices.shape, outputs), options.result_dtype(x)),)
 
 
+def _two_weights(operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Any, Any]:
+    """The parts of gate_up, those of down, and their biases."""
+    *parts, gate_up_bias, down_bias = operands
+    return parts[: len(WEIGHT)], parts[len(WEIGHT) :], gate_up_bias, down_bias
+
+
 def _layer(
-    gate: Gate,
-    x: Spec,
-    indices: Spec,
-    routing_weights: Spec,
-    gate_up: Spec,
-    gate_up_scales: Spec,
-    down: Spec,
-    down_scales: Spec,
-    gate_up_bias: Spec | None,
-    down_bias: Spec | None,
+    layer: ExpertLayer, x: Spec, indices: Spec, routing_weights: Spec, *operands: Spec | None
 ) -> tuple[Spec]:
-    experts, depth, hidden = down_shape = _expert_shape(down, down_scales, "down")
-    gate_up_shape = _expert_shape(gate_up, gate_up_scales, "gate_up")
+    gate_up, down, gate_up_bias, down_bias = _two_weights(operands)
+    experts, depth, hidden = down_shape = _expert_shape("down", layer.down, down)
+    gate_up_shape = _expert_shape("gate_up", layer.gate_up, gate_up)
     if gate_up_shape != (experts, 2 * hidden, depth):
         raise ValueError(
             f"gate_up must be [E, 2H, K] and down [E, K, H], not {list(gate_up_shape)} "
@@ -90,9 +89,10 @@ def _layer(
         )
     check_bias("gate_up_bias", gate_up_bias, experts, 2 * hidden)
     check_bias("down_bias", down_bias, experts, depth)
-    if gate.interleave < 0 or (gate.interleave and hidden % gate.interleave):
+    interleave = layer.activation.interleave
+    if interleave and (interleave < 0 or hidden % interleave):
         raise ValueError(
-            f"interleave must be 0 or divide the hidden width, {hidden}, not {gate.interleave}"
+            f"interleave must be 0 or divide the hidden width, {hidden}, not {interleave}"
         )
     return (x,)
 
@@ -104,10 +104,9 @@ def _grouped_gradient(
     found = {}
     if x := wanted.get("x"):
         is_shared = len(x.shape) == 2  # by a token's slots, whose sum is then rounded once
-        backward = Product(not options.transpose, FLOAT32 if is_shared else None)
-        slots = call_one(
-            MOE_MATMUL, backward, (framework.astype(grad, x.dtype), indices, *weight, None), None
-        )
+        backward = Product(not options.transpose, FLOAT32 if is_shared else None, options.weight)
+        narrow = framework.astype(grad, x.dtype)
+        slots = call_one(MOE_LINEAR, backward, (narrow, indices, *weight, None), None)
         found["x"] = framework.sum(slots, 1) if is_shared else slots
     if bias := wanted.get("bias"):
         found["bias"] = call_one(SUM_BY_EXPERT, bias.shape[0], (grad, indices, None), None)
@@ -116,17 +115,12 @@ def _grouped_gradient(
 
 def _layer_gradient(
     request: Request,
-    gate: Gate,
+    layer: ExpertLayer,
     grad: Array,
     x: Array,
     indices: Array,
     routing_weights: Array,
-    gate_up: Array,
-    gate_up_scales: Array,
-    down: Array,
-    down_scales: Array,
-    gate_up_bias: Array | None,
-    down_bias: Array | None,
+    *operands: Array,
 ) -> Gradients:
     """Computes the gate_up product again, so that the forward pass keeps nothing but its inputs.
 
@@ -134,6 +128,12 @@ def _layer_gradient(
     `row_scale`, it gets its gradient with no second down product, but for the bias's share.
     """
     framework, wanted = request
+    gate_up, down, gate_up_bias, down_bias = _two_weights(operands)
+
+    def backward_through(scheme: Scheme, weight: Sequence[Array], rows: Array) -> Array:
+        options = Product(True, FLOAT32, scheme)
+        return call_one(MOE_LINEAR, options, (rows, indices, *weight, None), None)
+
     found = {}
     if bias := wanted.get("down_bias"):
         found["down_bias"] = call_one(
@@ -142,13 +142,12 @@ def _layer_gradient(
     if wanted.keys() == found.keys():
         return found
 
-    forward, backward = Product(False, None), Product(True, FLOAT32)
-    gate_up_grad, found["routing_weights"] = activation_gradients.clamped_swiglu_backward(
-        call_one(MOE_MATMUL, backward, (grad, indices, down, down_scales, None), None),
-        call_one(MOE_MATMUL, forward, (x, indices, gate_up, gate_up_scales, gate_up_bias), None),
-        row_scale=routing_weights,
-        return_scale_grad=True,
-        **gate._asdict(),
+    forward = Product(False, None, layer.gate_up)
+    both_sides = call_one(MOE_LINEAR, forward, (x, indices, *gate_up, gate_up_bias), None)
+    gate_up_grad, _, found["routing_weights"] = call(
+        _ACTIVATION_BACKWARD,
+        layer.activation._replace(return_scale_grad=True),
+        (both_sides, backward_through(layer.down, down, grad), routing_weights),
     )
     if "routing_weights" in wanted and down_bias is not None:
         bias_share = call_one(DOT_BY_EXPERT, None, (grad, indices, down_bias), None)
@@ -158,64 +157,51 @@ def _layer_gradient(
             SUM_BY_EXPERT, bias.shape[0], (gate_up_grad, indices, None), None
         )
     if "x" in wanted:
-        slots = call_one(
-            MOE_MATMUL, backward, (gate_up_grad, indices, gate_up, gate_up_scales, None), None
-        )
-        found["x"] = framework.sum(slots, 1)
+        found["x"] = framework.sum(backward_through(layer.gate_up, gate_up, gate_up_grad), 1)
     return found
 
 
-def _plan_grouped(plan: Any, options: Product, x: Any, indices: Any, *rest: Any) -> None:
-    gpu.moe_linear(plan, options, x, indices, *planned_parts(*rest[:2]), *rest[2:])
-
-
-def _plan_layer(plan: Any, gate: Gate, *buffers: Any) -> None:
-    mxfp4 = Scheme("mxfp4", 32)
-    weights = (*planned_parts(*buffers[3:5]), *planned_parts(*buffers[5:7]))
-    gpu.moe(plan, ExpertLayer(gate.activation, mxfp4, mxfp4), *buffers[:3], *weights, *buffers[7:])
-
-
 _INDICES = Operand("indices", (INT64, INT32, UINT32), alignment=1)
+_ACTIVATION_BACKWARD = Backward("moe_backward").op
 
-MOE_MATMUL = Op(
-    "mxfp4_moe_matmul",
-    (X, _INDICES, *weight_operands("weight", "scales"), bias_operand("bias")),
+MOE_LINEAR = Op(
+    "moe_linear",
+    (X, _INDICES, *WEIGHT, bias_operand("bias")),
     _grouped_product,
-    host.moe_matmul,
-    _plan_grouped,
-    gradient=Rule(_grouped_gradient, ("indices", "weight", "scales")),
+    host.moe_linear,
+    gpu.moe_linear,
+    gradient=Rule(_grouped_gradient, ("indices", *WEIGHT_NAMES)),
 )
 
 MOE = Op(
-    "mxfp4_moe",
+    "moe",
     (
         X,
         _INDICES,
         Operand("routing_weights", alignment=1),
-        *weight_operands("gate_up", "gate_up.scales"),
-        *weight_operands("down", "down.scales"),
+        *weight_operands("gate_up", "gate_up."),
+        *weight_operands("down", "down."),
         bias_operand("gate_up_bias"),
         bias_operand("down_bias"),
     ),
     _layer,
     host.moe,
-    _plan_layer,
+    gpu.moe,
     gradient=Rule(_layer_gradient),
 )
 
 
-def mxfp4_moe_matmul(
+def moe_linear(
     x: Array,
     indices: Array,
-    weight: QuantizedArray | Array,
-    scales: Array | None = None,
+    weight: QuantizedArray,
     bias: Array | None = None,
     *,
     transpose: bool = False,
     dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
-    """`mxfp4_matmul` of each token with each expert that `indices` sends it to.
+    """`linear` of each token with each expert that `indices` sends it to.
 
     Parameters
     ----------
@@ -223,10 +209,9 @@ def mxfp4_moe_matmul(
         One row for all of a token's slots, or a row for each.
     indices : array of int32, uint32 or int64, ``[T, topk]``
         An index outside ``0..E-1`` gives a row of zeros, without bias.
-    weight : QuantizedArray ``[E, N, K]``, or uint8 ``[E, N, K/2]`` or ``[E, N, K/32, 16]``
-        K is a multiple of 32, and E at most 1024.
-    scales : uint8 array ``[E, N, K/32]``
-        Only with a uint8 `weight`.
+    weight : QuantizedArray ``[E, N, K]``
+        Of any format and block, quantized along its last axis. K is a multiple of 32, and E at
+        most 1024.
     bias : array ``[E, N]``, optional
     transpose : bool
         Multiply by ``W[e]`` and not its transpose, so that N and K change places in `x`, `bias`
@@ -240,22 +225,12 @@ def mxfp4_moe_matmul(
     -------
     array ``[T, topk, N]``
     """
-    name = "mxfp4_moe_matmul"
-    options = product_options(name, transpose, dtype)
-    operands = (x, indices, *weight_parts(name, weight, scales), bias)
-    return call_one(MOE_MATMUL, options, operands, out)
+    parts = weight_parts("moe_linear", "weight", weight)
+    options = product_options("moe_linear", transpose, dtype, weight._scheme)
+    return call_one(MOE_LINEAR, options, (x, indices, *parts, bias), out)
 
 
-def _expert_parts(name: str, weight: Any) -> tuple[Array, Array]:
-    if not isinstance(weight, QuantizedArray):
-        raise TypeError(
-            f"mxfp4_moe: {name} must be a QuantizedArray, not {type(weight).__name__}; "
-            'wrap bytes with QuantizedArray(blocks, scales, "mxfp4")'
-        )
-    return weight_parts("mxfp4_moe", weight, None, name)
-
-
-def mxfp4_moe(
+def moe(
     x: Array,
     indices: Array,
     routing_weights: Array,
@@ -264,16 +239,16 @@ def mxfp4_moe(
     gate_up_bias: Array | None = None,
     down_bias: Array | None = None,
     *,
-    limit: float = 7.0,
-    alpha: float = 1.702,
-    linear_offset: float = 1.0,
-    interleave: int = 1,
+    activation: str = "swiglu",
+    interleave: int = 0,
+    activation_options: Mapping[str, Any] | None = None,
     out: Array | None = None,
 ) -> Array:
-    """gpt-oss's expert layer: the weighted sum of each token's experts, which are gated MLPs.
+    """An expert layer: the weighted sum of each token's experts, which are gated MLPs.
 
-    The `gate_up` product is rounded to the dtype of `x`, and so is `clamped_swiglu` of it. The
-    `down` product stays in float32, and slots are summed in float32, in order.
+    The `gate_up` product is rounded to the dtype of `x`, and so is the activation of it. The `down`
+    product stays in float32, and slots are summed in float32, in order. The defaults are the layer
+    of Qwen, Mixtral and DeepSeek.
 
     Parameters
     ----------
@@ -281,12 +256,18 @@ def mxfp4_moe(
     indices : array of int32, uint32 or int64, ``[T, topk]``
         A slot whose index is outside ``0..E-1`` adds nothing, whatever its routing weight.
     routing_weights : array ``[T, topk]``
-    gate_up : QuantizedArray of mxfp4, ``[E, 2H, K]``
-    down : QuantizedArray of mxfp4, ``[E, K, H]``
+    gate_up : QuantizedArray ``[E, 2H, K]``
+    down : QuantizedArray ``[E, K, H]``
+        Each of any format and block, quantized along its last axis. K and H are multiples of 32.
     gate_up_bias : array ``[E, 2H]``, optional
     down_bias : array ``[E, K]``, optional
-    limit, alpha, linear_offset, interleave
-        As in `clamped_swiglu`. The defaults are gpt-oss's.
+    activation : "swiglu", "glu", "geglu", "qgeglu", "reglu", "sreglu" or "clamped_swiglu"
+    interleave : int
+        0 if each expert's H gate rows come before its H up rows. Otherwise runs of this many
+        alternate, the gate's first.
+    activation_options : mapping, optional
+        The activation's own keywords: `approximate` for `geglu`, and `limit`, `alpha` and
+        `linear_offset` for `clamped_swiglu`.
     out : array, optional
         Filled and returned.
 
@@ -294,9 +275,7 @@ def mxfp4_moe(
     -------
     array ``[T, K]``
     """
-    name = "mxfp4_moe"
-    clamp = checked_clamp(name, limit, alpha, linear_offset)
-    gate = Gate(*clamp, checks.integer(name, "interleave", interleave))
-    weights = (*_expert_parts("gate_up", gate_up), *_expert_parts("down", down))
+    weights = (*weight_parts("moe", "gate_up", gate_up), *weight_parts("moe", "down", down))
+    gate = gated_by_name("moe", activation, interleave, activation_options)
     operands = (x, indices, routing_weights, *weights, gate_up_bias, down_bias)
-    return call_one(MOE, gate, operands, out)
+    return call_one(MOE, ExpertLayer(gate, gate_up._scheme, down._scheme), operands, out)

@@ -23,6 +23,7 @@ from cuquant.core.formats import (
 from cuquant.interop import as_array, find_kind, host_copy, kind_of, spec_of, to_host
 from cuquant.interop.kind import TRACED
 from cuquant.quantized import slicing
+from cuquant.quantized.operators import Operators
 from cuquant.quantized.quantizer import as_counts
 from cuquant.reference import elements
 
@@ -34,7 +35,7 @@ def is_gpt_oss_blocks(data: Shape, scales: Shape) -> bool:
     return len(data) >= 2 and scales == data[:-1]
 
 
-class QuantizedArray:
+class QuantizedArray(Operators):
     """An array held as narrow codes and their scales. The constructor wraps bytes with no copy.
 
     Parameters

@@ -1,61 +1,83 @@
-"""Mixtures of experts on the host, an expert at a time."""
+"""Mixtures of experts on the host: a slab of tokens at a time, and in it an expert at a time."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, FLOAT64, DType
-from cuquant.core.formats import MX_BLOCK
-from cuquant.core.options import Gate, Product
+from cuquant.core.arrays import FLOAT32, FLOAT64
+from cuquant.core.options import ExpertLayer, Product
 from cuquant.reference import activations
 from cuquant.reference.elements import round_once
-from cuquant.reference.matmul import product
+from cuquant.reference.matmul import TILE_TOKENS, Rows, Weight, multiply, spans
+from cuquant.reference.slabs import SLAB_VALUES, LazyResults
+
+LAYER_BYTES = 2**25  # of what passes between a layer's steps. Each slab decodes the weights anew
+
+
+def pairs_by_expert(indices: np.ndarray, experts: int, most: int) -> Iterator[tuple[int, Rows]]:
+    """An expert, with the tokens and slots of at most `most` of the pairs that are sent to it."""
+    for tokens in spans(len(indices), rows_within(SLAB_VALUES, indices.shape[1])):
+        slab = indices[tokens]
+        for expert in np.unique(slab[(slab >= 0) & (slab < experts)]).tolist():
+            chosen, slots = np.nonzero(slab == expert)
+            for some in spans(len(slots), most):
+                yield expert, (tokens.start + chosen[some], slots[some])
+
+
+def rows_within(budget: int, row_size: int) -> int:
+    return max(budget // max(row_size, 1), 1)
 
 
 def _grouped_product(
     x: np.ndarray,
     indices: np.ndarray,
-    data: np.ndarray,
-    stored: np.ndarray,
+    weight: Weight,
     bias: np.ndarray | None,
     transpose: bool,
-    dtype: DType,
-) -> np.ndarray:
-    rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
-    outputs = stored.shape[2] * MX_BLOCK if transpose else stored.shape[1]
-    y = np.zeros((*indices.shape, outputs), dtype)
-    for expert in np.intersect1d(indices, np.arange(len(stored))):
-        chosen = indices == expert
+    y: np.ndarray,
+) -> None:
+    y[...] = 0
+    for expert, pairs in pairs_by_expert(indices, weight.shape[0], TILE_TOKENS):
         own_bias = None if bias is None else bias[expert]
-        exact = product(rows[chosen], data[expert], stored[expert], own_bias, transpose)
-        y[chosen] = round_once(exact, dtype)
-    return y
+        multiply(x, pairs[: x.ndim - 1], weight.expert(expert), own_bias, transpose, y, pairs)
 
 
-def moe_matmul(
-    options: Product,
-    x: np.ndarray,
-    indices: np.ndarray,
-    data: np.ndarray,
-    stored: np.ndarray,
-    bias: np.ndarray | None,
-) -> tuple[np.ndarray]:
-    dtype = options.dtype or x.dtype
-    return (_grouped_product(x, indices, data, stored, bias, options.transpose, dtype),)
+def moe_linear(
+    options: Product, x: np.ndarray, indices: np.ndarray, *operands: Any
+) -> tuple[LazyResults]:
+    *parts, bias = operands
+    weight = Weight(options.weight, *parts)
+    return (LazyResults(1, partial(_grouped_product, x, indices, weight, bias, options.transpose)),)
 
 
 def moe(
-    gate: Gate,
-    x: np.ndarray,
-    indices: np.ndarray,
-    routing_weights: np.ndarray,
-    gate_up: np.ndarray,
-    gate_up_scales: np.ndarray,
-    down: np.ndarray,
-    down_scales: np.ndarray,
-    gate_up_bias: np.ndarray | None,
-    down_bias: np.ndarray | None,
-) -> tuple[np.ndarray]:
-    both = _grouped_product(x, indices, gate_up, gate_up_scales, gate_up_bias, False, x.dtype)
-    (hidden,) = activations.forward(gate.activation, both, None)
-    slots = _grouped_product(hidden, indices, down, down_scales, down_bias, False, FLOAT32)
-    weights = np.where((indices >= 0) & (indices < len(down)), routing_weights.astype(FLOAT64), 0)
-    return (round_once((slots * weights[..., None]).sum(axis=1), x.dtype),)
+    layer: ExpertLayer, x: np.ndarray, indices: np.ndarray, routing: np.ndarray, *operands: Any
+) -> tuple[LazyResults]:
+    *parts, gate_up_bias, down_bias = operands
+    gate_up, down = Weight(layer.gate_up, *parts[:4]), Weight(layer.down, *parts[4:])
+    (experts, depth, width), slots = down.shape, indices.shape[1]
+
+    def write_slab(x: np.ndarray, indices: np.ndarray, routing: np.ndarray, y: np.ndarray) -> None:
+        both_sides = np.empty((*indices.shape, 2 * width), x.dtype)
+        _grouped_product(x, indices, gate_up, gate_up_bias, False, both_sides)
+
+        hidden = np.empty((*indices.shape, width), x.dtype)
+        for tokens in spans(len(x), rows_within(SLAB_VALUES, slots * 2 * width)):
+            (hidden[tokens],) = activations.forward(layer.activation, both_sides[tokens], None)
+
+        products = np.empty((*indices.shape, depth), FLOAT32)
+        _grouped_product(hidden, indices, down, down_bias, False, products)
+
+        factors = np.where((indices >= 0) & (indices < experts), routing.astype(FLOAT64), 0)
+        for tokens in spans(len(x), rows_within(SLAB_VALUES, slots * depth)):
+            sums = (products[tokens] * factors[tokens, :, None]).sum(axis=1)
+            y[tokens] = round_once(sums, y.dtype)
+
+    def write(y: np.ndarray) -> None:
+        token_bytes = slots * (3 * width * x.itemsize + depth * FLOAT32.itemsize)
+        for tokens in spans(len(x), rows_within(LAYER_BYTES, token_bytes)):
+            write_slab(x[tokens], indices[tokens], routing[tokens], y[tokens])
+
+    return (LazyResults(1, write),)

@@ -28,6 +28,17 @@ with torch.compiler.set_stance("fail_on_recompile"):
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0.0, 6.0]\n"
 
 
+def test_the_first_operator_that_is_compiled_keeps_its_order():
+    script = """
+import cuquant as cq, torch
+q, x = cq.quantize(torch.ones(32, 32).triu(), "mxfp4"), torch.eye(32, dtype=torch.bfloat16)
+compiled = torch.compile(lambda q, x: q @ x[:1].expand(32, 32), fullgraph=True, backend="eager")
+print(compiled(q, x)[:2, :2].tolist())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed == "[[32.0, 0.0], [31.0, 0.0]]\n"
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_token_counts_and_seeds_vary_with_no_new_graph(on_torch_cpu, dynamic):
     _, indices, routing, *experts = on_torch_cpu.put(LAYER)
