@@ -14,6 +14,7 @@ from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
 from cuquant.interop import call
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from tests.backends import BACKENDS
+from tests.products import WEIGHTS, sketched_weight
 
 THREADS = 8  # compiling takes most of the time
 
@@ -66,25 +67,27 @@ def transforms(array):
 
 
 def products(array):
+    """The kinds of weight take turns."""
+    names = itertools.cycle(WEIGHTS)
+
     def weight(*shape):
-        parts = (array((*shape[:-1], shape[-1] // unit), UINT8) for unit in (2, 32))
-        return cq.QuantizedArray(*parts, "mxfp4")
+        return sketched_weight(array, next(names), *shape)
 
     for tokens, (rows, depth) in itertools.product((1, 7, 16, 70, 300), [(45, 160), (200, 1440)]):
         dtype, w = FLOAT16 if tokens == 70 else BFLOAT16, weight(rows, depth)
-        yield partial(cq.mxfp4_matmul, array((tokens, depth), dtype), w, bias=array((rows,), dtype))
-        yield partial(cq.mxfp4_matmul, array((tokens, rows), dtype), w, transpose=True)
+        yield partial(cq.linear, array((tokens, depth), dtype), w, array((rows,), dtype))
+        yield partial(cq.linear, array((tokens, rows), dtype), weight(rows, depth), transpose=True)
 
     for tokens, rows in [(8, 4001), (13, 6001)]:
-        yield partial(cq.mxfp4_matmul, array((tokens, 4128), BFLOAT16), weight(rows, 4128))
+        yield partial(cq.linear, array((tokens, 4128), BFLOAT16), weight(rows, 4128))
 
-    gate_up, down, bias = weight(5, 192, 160), weight(5, 160, 96), array((5, 160), FLOAT32)
-    for tokens in (1, 5, 20, 40, 600):
+    for tokens in (1, 5, 20, 70, 600):
+        gate_up, down, bias = weight(5, 192, 160), weight(5, 160, 96), array((5, 160), FLOAT32)
         x, indices = array((tokens, 160), BFLOAT16), array((tokens, 2), INT32)
         routing = array((tokens, 2), FLOAT32)
-        yield partial(cq.mxfp4_moe, x, indices, routing, gate_up, down, down_bias=bias)
-        yield partial(cq.mxfp4_moe_matmul, x, indices, gate_up)
-        yield partial(cq.mxfp4_moe_matmul, x, indices, down, transpose=True)
+        yield partial(cq.moe, x, indices, routing, gate_up, down, None, bias, interleave=tokens % 2)
+        yield partial(cq.moe_linear, x, indices, weight(5, 192, 160))
+        yield partial(cq.moe_linear, x, indices, down, transpose=True)
         yield partial(call, SUM_BY_EXPERT, 5, (x, indices, routing))
         yield partial(call, DOT_BY_EXPERT, None, (x, indices, bias))
 
@@ -104,7 +107,7 @@ def main():
         rng = np.random.default_rng(0)
         ranges = {UINT8: (0, 256), INT32: (-1, 6)}
         values = rng.integers(*ranges[dtype], shape) if dtype in ranges else rng.normal(size=shape)
-        return cupy.asarray(values.astype(dtype))
+        return cupy.asarray(np.asarray(values).astype(dtype))
 
     cupy.cuda.set_allocator(None)
     for name in ("gpu", "small-gpu"):

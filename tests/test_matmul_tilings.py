@@ -1,85 +1,104 @@
 """Every tiling that the planner may choose gives the right product, and it chooses sensibly."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
-from cuquant.cuda.matmul import tilings as matmul_tilings
-from cuquant.cuda.matmul.tilings import DecodeTiling, Problem
+from cuquant.core.formats import E2M1
+from cuquant.cuda.matmul import choice
+from cuquant.cuda.matmul.problem import Problem, WeightKind
+from cuquant.cuda.matmul.tilings import Streamed
 from tests.helpers import assert_same_bits, case_id, host, normal
-from tests.products import check_product, forced, random_weight
+from tests.products import (
+    COMMON_WEIGHTS,
+    WEIGHTS,
+    check_product,
+    forced,
+    packed_weight,
+    random_weight,
+    sketched_weight,
+    tilings_for,
+    with_outliers,
+)
 from tests.sketch import DEVICES, H100, SMALL_GPU, Planner
 
-
-def mixed_weight(rows, depth):
-    """Ordinary scales, with one in each far corner that sends its stage down a slower path."""
-    weight = random_weight(rows, depth)
-    weight.scales[-1, 0], weight.scales[0, -1], weight.scales[-1, -1] = 133, 60, 255
-    return weight
-
-
-@pytest.mark.parametrize(
-    ("transpose", "index"),
-    [
-        (transpose, index)
-        for transpose in (False, True)
-        for index in range(len(matmul_tilings.candidates(H100, transpose)))
-    ],
+MXFP4 = WeightKind(E2M1, 32)
+TILINGS = [
+    (transpose, index)
+    for transpose in (False, True)
+    for index in range(len(tilings_for(H100, "mxfp4", transpose)))
+]
+STREAMED = sorted(
+    {
+        tiling
+        for tokens in range(1, 17)
+        for rows in (1024, 4096, 5760, 8192, 28672)
+        for tiling in [choice.choose(H100, Problem(MXFP4, tokens, rows, 4096))]
+        if isinstance(tiling, Streamed)
+    }
 )
+LAYERS = [
+    *((4096, 4096), (5760, 2880), (14336, 4096), (4096, 14336), (28672, 8192), (1024, 4096)),
+    *((3584, 18944), (2880, 2880), (576, 1536), (201088, 2880)),
+]
+
+
+def weights_in_turn(backend, turn):
+    """A GPU takes each common weight. The simulator, far slower, takes mxfp4 or another."""
+    names = list(WEIGHTS)
+    own = names[turn % len(names)]
+    return dict.fromkeys([*COMMON_WEIGHTS, own]) if backend.is_gpu else [own]
+
+
+@pytest.mark.parametrize(("transpose", "index"), TILINGS)
 def test_every_tiling(any_kernels, transpose, index):
     """On a GPU, blocks take several tiles each and go round their ring many times."""
-    device = any_kernels.device
-    tilings = list(matmul_tilings.candidates(device, transpose))
-    tiling = tilings[index % len(tilings)]
-    if any_kernels.is_gpu:
-        shape, splits = (2 * tiling.tokens + 3, 8 * tiling.outputs + 32, 1440), (1, 3)
-    else:
-        shape, splits = (tiling.tokens + 1, 96, 288), (1 + index % 2,)
-    tokens, outputs, depth = shape
-    weight = mixed_weight(*(outputs, depth)[:: -1 if transpose else 1])
-    x, bias = normal((tokens, depth), (BFLOAT16, FLOAT16)[index % 3 == 0]), normal(outputs)
-    for split in splits:
-        can_split = device.architecture == 90 and tiling.can_split
-        with forced(tiling._replace(splits=split if can_split else 1)):
-            check_product(any_kernels, x, weight, bias, transpose=transpose)
+    turn = TILINGS.index((transpose, index))
+    for count, name in enumerate(weights_in_turn(any_kernels, turn), turn):
+        tilings = tilings_for(any_kernels.device, name, transpose)
+        tiling = tilings[index % len(tilings)]
+        if any_kernels.is_gpu:
+            shape, splits = (2 * tiling.tokens + 3, 4 * tiling.outputs + 32, 1440), (1, 3)
+        else:
+            shape, splits = (tiling.tokens + 1, 96, 288), (1 + index % 2,)
+        tokens, outputs, depth = shape
+        weight = packed_weight(name, *(outputs, depth)[:: -1 if transpose else 1])
+        x, bias = normal((tokens, depth), (BFLOAT16, FLOAT16)[count % 3 == 0]), normal(outputs)
+        for split in splits:
+            with forced(replace(tiling, splits=split)):
+                check_product(any_kernels, x, with_outliers(weight), bias, FLOAT32, transpose)
 
 
-@pytest.mark.parametrize(
-    "tiling",
-    sorted(
-        {
-            tiling
-            for tokens in range(1, 17)
-            for rows in (1024, 4096, 5760, 8192, 28672)
-            for tiling in [matmul_tilings.choose(H100, Problem(tokens, rows, 4096, False))]
-            if isinstance(tiling, DecodeTiling)
-        }
-    ),
-    ids=case_id,
-)
-def test_every_decode_tiling(kernels, tiling):
-    if tiling.shared_bytes > kernels.device.shared_bytes:
+@pytest.mark.parametrize("tiling", STREAMED, ids=case_id)
+def test_every_streamed_tiling(kernels, tiling):
+    if tiling.shared_bytes(MXFP4) > kernels.device.shared_bytes:
         pytest.skip("needs more shared memory")
-    x = normal((tiling.tokens - 1, 6176), FLOAT16)
-    with forced(tiling):
-        check_product(kernels, x, mixed_weight(tiling.outputs + 3, 6176), dtype=FLOAT32)
+    turn = STREAMED.index(tiling)
+    for count, name in enumerate(weights_in_turn(kernels, turn), turn):
+        x = normal((tiling.tokens - 1, 6176), (BFLOAT16, FLOAT16)[count % 3 == 0])
+        weight = with_outliers(packed_weight(name, tiling.outputs + 3, 6176))
+        with forced(tiling):
+            check_product(kernels, x, weight, dtype=FLOAT32)
 
 
 def test_pairs_of_blocks_that_share_x(kernels):
     """An odd number of tiles along y's rows leaves the last block of a pair outside W."""
-    tiling = matmul_tilings.choose(H100, Problem(4096, 4096, 4096, False))
     if kernels.device.architecture != H100.architecture:
         pytest.skip("needs sm_90")
-    assert tiling.sharers == 2
     tokens, rows, depth = (1100, 3900, 544) if kernels.is_gpu else (70, 20, 448)
-    with forced(tiling):
-        check_product(kernels, normal((tokens, depth)), mixed_weight(rows, depth), normal(rows))
+    for name in weights_in_turn(kernels, 0):
+        tiling = max(tilings_for(kernels.device, name))
+        weight = with_outliers(packed_weight(name, rows, depth))
+        with forced(replace(tiling, sharers=2)):
+            check_product(kernels, normal((tokens, depth)), weight, normal(rows), FLOAT32)
 
 
 def test_blocks_that_take_many_tiles(any_kernels):
     """More tiles than blocks, and more tiles of tokens than make a band."""
-    tiling = next(iter(matmul_tilings.candidates(any_kernels.device, False)))
+    tiling = min(tilings_for(any_kernels.device, "mxfp4"))
     rows = (50 if any_kernels.device.architecture == 90 and any_kernels.is_gpu else 5) * 64
     with forced(tiling):
         check_product(any_kernels, normal((10 * tiling.tokens, 32)), random_weight(rows, 32))
@@ -89,7 +108,7 @@ def test_a_token_s_result_does_not_depend_on_its_place(any_kernels):
     """Sorting leaves that to chance, and so whether a narrow tile or a wide one takes it."""
     x, weight = normal((75, 160)), any_kernels.put(random_weight(1, 64, 160))
     indices = any_kernels.put(np.zeros((75, 1), INT32))
-    tiling = next(t for t in matmul_tilings.candidates(any_kernels.device, False) if t.tokens == 64)
+    tiling = next(t for t in tilings_for(any_kernels.device, "mxfp4") if t.tokens == 64)
     with forced(tiling):
         forward, backward = (
             host(cq.mxfp4_moe_matmul(any_kernels.put(rows), indices, weight, dtype=FLOAT32))
@@ -98,17 +117,27 @@ def test_a_token_s_result_does_not_depend_on_its_place(any_kernels):
     assert_same_bits(forward, backward[::-1])
 
 
-def planned(device, tokens, rows=5760, depth=2880, transpose=False):
+def planned(device, tokens, rows, depth, transpose=False, name="mxfp4"):
     array = Planner(device)
-    weight = array((rows, depth // 2), UINT8), array((rows, depth // 32), UINT8)
     x = array((tokens, rows if transpose else depth), BFLOAT16)
-    cq.mxfp4_matmul(x, *weight, transpose=transpose)
+    cq.linear(x, sketched_weight(array, name, rows, depth), transpose=transpose)
     return array
 
 
-def test_sweeping_the_batch_compiles_few_kernels():
-    kernels = {planned(H100, tokens).launches[0].kernel for tokens in range(1, 501)}
+@pytest.mark.parametrize(
+    ("layer", "name"), list(zip(LAYERS, 2 * list(COMMON_WEIGHTS), strict=False)), ids=str
+)
+def test_sweeping_the_batch_compiles_few_kernels(layer, name):
+    batches = [*range(1, 18), *range(24, 520, 8), *range(640, 8193, 512)]
+    kernels = {planned(H100, tokens, *layer, name=name).launches[0].kernel for tokens in batches}
     assert len(kernels) <= 10
+
+
+@pytest.mark.parametrize("largest", [1, 2, 4])
+def test_clusters_stay_within_the_device_s_limit(largest):
+    device = H100._replace(largest_cluster=largest)
+    clusters = {planned(device, tokens, 1024, 16384).launches[0].cluster for tokens in (32, 8192)}
+    assert max(clusters) == largest
 
 
 @pytest.mark.parametrize("device", [*DEVICES.values(), SMALL_GPU], ids=case_id)
@@ -116,8 +145,9 @@ def test_sweeping_the_batch_compiles_few_kernels():
 def test_a_product_is_one_launch_with_no_scratch_memory(device, transpose):
     """The planner checks each launch against the device's limits."""
     for tokens in (1, 8, 9, 33, 100, 700, 16384, 2**24):
-        for shape in [(32, 32), (4096, 4096), (201088, 2880), (64, 2**17)]:
-            array = planned(device, tokens, *shape, transpose)
+        shapes = [(32, 32), (4096, 4096), (201088, 2880), (64, 2**17)]
+        for name, shape in zip(WEIGHTS, 5 * shapes, strict=False):
+            array = planned(device, tokens, *shape, transpose, name)
             assert (len(array.launches), array.scratch_bytes) == (1, 0)
 
 

@@ -18,7 +18,7 @@ from tests.helpers import (
 from tests.products import BOOSTED, DIRECT, WIDE, assert_product, matrix_of, random_weight
 
 # Few enough pairs to need no sorting, and too many.
-FEW_AND_MANY = [3, 40]
+FEW_AND_MANY = [3, 70]
 
 
 def random_indices(tokens, slots, experts, dtype=INT32):
@@ -67,7 +67,7 @@ def check_layer(backend, operands, **gate):
 
 
 GROUPED = pairwise(
-    tokens=[1, 9, 40],
+    tokens=[1, 9, 45],
     shape=[(20, 32), (140, 160)],
     by_slot=[False, True],
     transpose=[False, True],

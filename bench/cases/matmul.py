@@ -1,23 +1,36 @@
-"""mxfp4_matmul, with bias."""
+"""linear, with bias."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cupy
-
 import cuquant as cq
-from bench.harness import Case, Peer, assert_close, ends, normal
-from cuquant.core.arrays import BFLOAT16, FLOAT16, Array, DType
+from bench import product_peers
+from bench.harness import Case, Peer, assert_close, normal
+from bench.weights import OPTIONS, bits_per_weight
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
-# Targets in microseconds, by (N, K) and M.
-TARGETS: dict[tuple[int, int], dict[int, float]] = {
-    (4096, 4096): {1: 6.2, 16: 7.5, 64: 12, 256: 22, 4096: 195},
-    (5760, 2880): {1: 6.0, 16: 7.5, 64: 12, 256: 22, 4096: 210},
-    (14336, 4096): {1: 13.5, 16: 16, 64: 23, 256: 53, 4096: 670},
-    (28672, 8192): {1: 46, 16: 50, 64: 70, 256: 195, 4096: 2850},
+TOKENS = (1, 16, 64, 256, 4096)
+SMALL, WIDE = (4096, 4096), (14336, 4096)
+_EIGHT_BITS = {SMALL: (7.8, 8.5, 12, 20.5, 188), WIDE: (21.5, 23, 27, 50, 645)}
+# Microseconds for each of TOKENS, by weight and (N, K).
+TARGETS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
+    "mxfp4": {
+        SMALL: (6.2, 7.5, 12, 22, 195),
+        (5760, 2880): (6.0, 7.5, 12, 22, 210),
+        WIDE: (13.5, 16, 23, 53, 670),
+        (28672, 8192): (46, 50, 70, 195, 2850),
+    },
+    "nvfp4": {SMALL: (5.4, 6.6, 11, 21, 188), WIDE: (13.8, 18, 24.5, 49, 650)},
+    "int4": {SMALL: (5.4, 6.6, 10.7, 20.5, 188), WIDE: (13.5, 17.5, 23.5, 49, 650)},
+    "nf4": {SMALL: (6.5, 8, 13, 23, 192), WIDE: (16.5, 21, 29, 55, 675)},
+    "fp8 rows": _EIGHT_BITS,
+    "fp8 tiles": _EIGHT_BITS,
+    "int8 rows": _EIGHT_BITS,
 }
+# These are held to within 15% of a neighbour above.
+OTHER_WEIGHTS = ("int4 by 32", "mxfp8", "fp8 tensor")
 SWEPT_SHAPE = (5760, 2880)
 SWEPT_TOKENS = sorted(
     {9, *(2**power for power in range(15)), *(3 * 2**power for power in range(13))}
@@ -29,102 +42,71 @@ LAYERS = {
 }
 
 
-def random_weight(*shape: int) -> cq.QuantizedArray:
-    return cq.quantize(normal(shape, scale=0.02), "mxfp4")
+def random_weight(name: str, *shape: int) -> cq.QuantizedArray:
+    return cq.quantize(normal(shape, scale=0.02), **OPTIONS[name])
 
 
-def dense_weight(weight: cq.QuantizedArray, like: Any) -> Any:
-    import torch
-
-    return torch.from_dlpack(cq.dequantize(weight.map(cupy.from_dlpack), like.dtype))
-
-
-def humming_layer(weight: cq.QuantizedArray, bias: Any) -> Any:
-    """The weights repacked, and padded as vLLM pads them."""
-    from humming.layer import HummingLayer
-
-    *experts, rows, depth = weight.shape
-    layer = HummingLayer(
-        shape_n=rows,
-        shape_k=depth,
-        weight_config={"quant_method": "mxfp4"},
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-        num_experts=experts[0] if experts else None,
-        has_bias=True,
-        torch_dtype=bias.dtype,
-    ).cuda()
-    layer.load_from_tensors({"weight": weight.data, "weight_scale": weight.scales, "bias": bias})
-    layer.transform()
-    return layer
-
-
-def _humming(x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
-    from humming.tune import get_heuristics_config
-
-    layer = humming_layer(weight, bias)
-    tuning = get_heuristics_config(layer.humming_config, shape_m=len(x))
-    return partial(layer, x, tuning_config=tuning)
-
-
-def _cublas(transpose: bool, x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
-    import torch
-
-    dense = dense_weight(weight, x)
-    return partial(torch.addmm, bias, x, dense if transpose else dense.T)
+def check_rows(y: Array, x: Array, matrix: Array, bias: Array) -> None:
+    """Against a float32 product with the decoded weights. Rounding those costs as much as y's."""
+    want = x.astype(FLOAT32) @ matrix + bias.astype(FLOAT32)
+    assert_close(y.get(), want.get(), 2**-7)
 
 
 def _check(transpose: bool, y: Array, x: Array, weight: cq.QuantizedArray, bias: Array) -> None:
-    for outputs in (slice(None, 128), slice(-128, None)):
-        if transpose:
-            blocks = weight.data.reshape(*weight.scales.shape, -1)
-            chosen = slice(-4, None) if outputs.start else slice(None, 4)
-            parts = blocks[:, chosen], weight.scales[:, chosen]
-        else:
-            parts = weight.data[outputs], weight.scales[outputs]
-        data, scales = (part.get() for part in parts)
-        want = cq.mxfp4_matmul(ends(x), data, scales, bias.get()[outputs], transpose=transpose)
-        assert_close(ends(y)[:, outputs], want, 2**-8)
+    matrix = cq.dequantize(weight, FLOAT32)
+    for rows in (slice(None, 64), slice(-64, None)):
+        check_rows(y[rows], x[rows], matrix if transpose else matrix.T, bias)
 
 
 def product(
-    tokens: int, rows: int, depth: int, dtype: DType = BFLOAT16, transpose: bool = False
+    name: str,
+    tokens: int,
+    shape: tuple[int, int],
+    dtype: DType = BFLOAT16,
+    transpose: bool = False,
+    target: float | None = None,
 ) -> Case:
+    rows, depth = shape
     inputs, outputs = (rows, depth) if transpose else (depth, rows)
 
     def operands() -> tuple[Any, ...]:
         x, bias = normal((tokens, inputs), dtype), normal((outputs,), dtype)
-        return x, random_weight(rows, depth), bias
+        return x, random_weight(name, rows, depth), bias
 
-    is_plain = dtype == BFLOAT16 and not transpose
-    target = TARGETS.get((rows, depth), {}).get(tokens) if is_plain else None
-    peers = {"cuBLAS": Peer(partial(_cublas, transpose))}
+    # cuBLAS takes the same time whatever the format that its weights came from.
+    peers = {"cuBLAS": Peer(partial(product_peers.cublas, transpose))} if name == "mxfp4" else {}
+    if target:
+        peers |= product_peers.humming_peers(name, product_peers.humming)
+        peers |= product_peers.OWN_PEERS.get(name, {})
     return Case(
-        f"matmul {rows}x{depth} M={tokens}"
+        f"linear {name} {rows}x{depth} M={tokens}"
         + f" {dtype}" * (dtype != BFLOAT16)
         + " transposed" * transpose,
         operands,
-        lambda x, weight, bias: cq.mxfp4_matmul(x, weight, bias=bias, transpose=transpose),
+        partial(cq.linear, transpose=transpose),
         partial(_check, transpose),
-        nbytes=rows * depth * 17 // 32 + tokens * (rows + depth) * dtype.itemsize,
+        nbytes=int(rows * depth * bits_per_weight(name) / 8) + tokens * (rows + depth) * 2,
         flops=2 * tokens * rows * depth,
         target=target,
-        peers=peers | ({"humming": Peer(_humming)} if target else {}),
+        peers=peers,
     )
 
 
-def swept(tokens: int, rows: int, depth: int) -> Case:
+def swept(tokens: int, shape: tuple[int, int]) -> Case:
     """One of many shapes, to show any cliff in the planner's choices."""
-    case = product(tokens, rows, depth)
-    peers = {"cuBLAS": case.peers["cuBLAS"]}
-    return replace(case, name=f"sweep {case.name}", target=None, peers=peers)
+    case = product("mxfp4", tokens, shape)
+    return replace(case, name=f"sweep {case.name}")
 
 
 def cases() -> Iterator[Case]:
-    for (rows, depth), targets in TARGETS.items():
-        for dtype in (BFLOAT16, FLOAT16):
-            yield from (product(tokens, rows, depth, dtype) for tokens in targets)
-        yield from (product(tokens, rows, depth, transpose=True) for tokens in (256, 4096))
-    yield from (swept(tokens, *SWEPT_SHAPE) for tokens in SWEPT_TOKENS)
-    for shapes in LAYERS.values():
-        yield from (swept(tokens, *shape) for shape in shapes for tokens in (1, 16, 64, 256, 4096))
+    for name, shapes in TARGETS.items():
+        for shape, targets in shapes.items():
+            pairs = zip(TOKENS, targets, strict=True)
+            yield from (product(name, tokens, shape, target=target) for tokens, target in pairs)
+            yield from (product(name, tokens, shape, FLOAT16) for tokens in TOKENS)
+            yield from (product(name, tokens, shape, transpose=True) for tokens in (256, 4096))
+    for name in OTHER_WEIGHTS:
+        yield from (product(name, tokens, shape) for shape in (SMALL, WIDE) for tokens in TOKENS)
+    yield from (swept(tokens, SWEPT_SHAPE) for tokens in SWEPT_TOKENS)
+    for layers in LAYERS.values():
+        yield from (swept(tokens, shape) for shape in layers for tokens in TOKENS)

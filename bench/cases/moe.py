@@ -1,52 +1,43 @@
-"""The mixtures of experts at gpt-oss-20b's size, with uniform routing."""
+"""The mixtures of experts at the sizes of two models, with uniform routing."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
 
 import cuquant as cq
-from bench.cases.matmul import dense_weight, humming_layer, random_weight
+from bench import product_peers
+from bench.cases.matmul import check_rows, random_weight
 from bench.harness import Case, Peer, assert_close, normal
+from bench.weights import bits_per_weight
 from cuquant.core.arrays import FLOAT32, INT32, Array
 
-EXPERTS, SLOTS, WIDTH = 32, 4, 2880
-TARGETS = {1: 16, 16: 95, 256: 145, 4096: 950}  # microseconds, by tokens
+TOKENS = (1, 16, 256, 4096)
 BETWEEN_TARGETS = (4, 64, 1024)
+ALLOWANCES = {"mxfp4": 1.0, "nvfp4": 1.15, "int4": 1.15}  # over a model's targets
 
 
-def _routing(tokens: int) -> np.ndarray:
-    scores = np.random.default_rng(0).random((tokens, EXPERTS))
-    return np.argsort(scores)[:, :SLOTS].astype(INT32)
+class Model(NamedTuple):
+    experts: int
+    slots: int
+    width: int
+    hidden: int
+    targets: tuple[float, ...]  # microseconds of the first product, for each of TOKENS
+
+    def routing(self, tokens: int) -> np.ndarray:
+        scores = np.random.default_rng(0).random((tokens, self.experts))
+        return np.argsort(scores)[:, : self.slots].astype(INT32)
+
+    def costs(self, name: str, tokens: int, rows: int) -> dict[str, Any]:
+        used = len(np.unique(self.routing(tokens)))
+        nbytes = int(used * rows * self.width * bits_per_weight(name) / 8) + 2 * tokens * self.width
+        return {"nbytes": nbytes, "flops": 2 * tokens * self.slots * rows * self.width}
 
 
-def _costs(tokens: int, rows: int) -> dict[str, Any]:
-    weights = len(np.unique(_routing(tokens))) * rows * WIDTH * 17 // 32
-    return {"nbytes": weights + 2 * tokens * WIDTH, "flops": 2 * tokens * SLOTS * rows * WIDTH}
-
-
-def _humming(x: Any, indices: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
-    """Sorting the tokens is not timed."""
-    from humming.testing.data import generate_moe_tensors
-    from humming.tune import get_heuristics_config
-
-    layer = humming_layer(weight, bias)
-    tuning = get_heuristics_config(layer.humming_config, indices.numel(), gemm_type="indexed")
-    *_, order, experts, padded = generate_moe_tensors(
-        indices, EXPERTS, "indexed", tuning["block_shape"][0]
-    )
-    return partial(
-        layer,
-        x,
-        sorted_ids=order,
-        expert_ids=experts,
-        num_tokens_padded=padded,
-        top_k=SLOTS,
-        compute_config={"gemm_type": "indexed"},
-        tuning_config=tuning,
-    )
+GPT_OSS = Model(experts=32, slots=4, width=2880, hidden=2880, targets=(16, 95, 145, 890))
+QWEN = Model(experts=128, slots=8, width=2048, hidden=768, targets=(7, 55, 92, 420))
 
 
 def _grouped_mm(x: Any, indices: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
@@ -54,44 +45,48 @@ def _grouped_mm(x: Any, indices: Any, weight: cq.QuantizedArray, bias: Any) -> C
     import torch
 
     experts, order = indices.flatten().sort()
-    ends = torch.bincount(experts, minlength=EXPERTS).cumsum(0).int()
-    rows, dense = x[order // SLOTS], dense_weight(weight, x).mT
+    ends = torch.bincount(experts, minlength=len(weight)).cumsum(0).int()
+    rows, dense = x[order // indices.shape[1]], product_peers.dense_weight(weight, x).mT
     rest = bias[experts], order.argsort()
     return lambda: (torch._grouped_mm(rows, dense, ends), *rest)
 
 
 def _check_product(y: Array, x: Array, indices: Array, weight: Any, bias: Array) -> None:
     for slot, expert in enumerate(indices[-1].get().tolist()):
-        want = cq.mxfp4_matmul(
-            x[-1].get(), weight[expert][-128:].get(), bias=bias.get()[expert, -128:]
-        )
-        assert_close(y[-1, slot, -128:].get(), want, 2**-8)
+        check_rows(y[-1, slot], x[-1], cq.dequantize(weight[expert], FLOAT32).T, bias[expert])
 
 
-def product(tokens: int) -> Case:
+def product(model: Model, name: str, tokens: int, target: float | None = None) -> Case:
+    shape = model.experts, 2 * model.hidden, model.width
+
     def operands() -> tuple[Any, ...]:
-        weight, bias = random_weight(EXPERTS, 2 * WIDTH, WIDTH), normal((EXPERTS, 2 * WIDTH))
-        return normal((tokens, WIDTH)), cupy.asarray(_routing(tokens)), weight, bias
+        routed = normal((tokens, model.width)), cupy.asarray(model.routing(tokens))
+        return *routed, random_weight(name, *shape), normal(shape[:2])
 
-    peers = {"grouped_mm": Peer(_grouped_mm, lambda parts: (parts[0] + parts[1])[parts[2]])}
+    peers = {}
+    if name == "mxfp4":
+        peers["grouped_mm"] = Peer(_grouped_mm, lambda parts: (parts[0] + parts[1])[parts[2]])
+        if target:
+            peers |= product_peers.humming_peers(name, product_peers.humming_experts)
     return Case(
-        f"moe_matmul {EXPERTS}x{2 * WIDTH}x{WIDTH} top {SLOTS} T={tokens}",
+        f"moe_linear {name} {'x'.join(map(str, shape))} top {model.slots} T={tokens}",
         operands,
-        lambda x, indices, weight, bias: cq.mxfp4_moe_matmul(x, indices, weight, bias=bias),
+        cq.moe_linear,
         _check_product,
-        **_costs(tokens, 2 * WIDTH),
-        target=TARGETS.get(tokens),
-        peers=peers | ({"humming": Peer(_humming)} if tokens in TARGETS else {}),
+        **model.costs(name, tokens, shape[1]),
+        target=target,
+        peers=peers,
     )
 
 
 def _two_products(
-    x: Array, indices: Array, routing: Array, gate_up: Any, down: Any, *biases: Array
+    interleave: int, x: Array, indices: Array, routing: Array, *weights: Any
 ) -> Callable[[], Any]:
-    """The layer's two mxfp4_moe_matmul calls alone. The activation and the sum are not timed."""
-    first = partial(cq.mxfp4_moe_matmul, x, indices, gate_up, bias=biases[0])
-    hidden = cq.clamped_swiglu(first(), interleave=1)
-    second = partial(cq.mxfp4_moe_matmul, hidden, indices, down, bias=biases[1], dtype=FLOAT32)
+    """The layer's two moe_linear calls alone. The activation and the sum are not timed."""
+    gate_up, down, gate_up_bias, down_bias = weights
+    first = partial(cq.moe_linear, x, indices, gate_up, gate_up_bias)
+    hidden = cq.swiglu(first(), interleave=interleave)
+    second = partial(cq.moe_linear, hidden, indices, down, down_bias, dtype=FLOAT32)
     return lambda: (first(), second(), routing)
 
 
@@ -100,26 +95,36 @@ def _weighted_sum(parts: tuple[Array, ...]) -> Array:
     return (products * routing.astype(FLOAT32)[..., None]).sum(axis=1)
 
 
-def _check_layer(y: Array, *operands: Any) -> None:
-    assert_close(y.get(), _weighted_sum(_two_products(*operands)()).get(), 2**-8)
+def _check_layer(interleave: int, y: Array, *operands: Any) -> None:
+    assert_close(y.get(), _weighted_sum(_two_products(interleave, *operands)()).get(), 2**-8)
 
 
-def layer(tokens: int) -> Case:
+def layer(model: Model, tokens: int, interleave: int) -> Case:
+    experts, slots, width, hidden, _ = model
+
     def operands() -> tuple[Any, ...]:
-        routed = normal((tokens, WIDTH)), cupy.asarray(_routing(tokens)), normal((tokens, SLOTS))
-        weights = (random_weight(EXPERTS, rows, WIDTH) for rows in (2 * WIDTH, WIDTH))
-        return *routed, *weights, normal((EXPERTS, 2 * WIDTH)), normal((EXPERTS, WIDTH))
+        indices = cupy.asarray(model.routing(tokens))
+        shapes = (experts, 2 * hidden, width), (experts, width, hidden)
+        weights = [random_weight("mxfp4", *shape) for shape in shapes]
+        biases = [normal(shape[:2]) for shape in shapes]
+        return normal((tokens, width)), indices, normal((tokens, slots)), *weights, *biases
 
+    parts = Peer(partial(_two_products, interleave), _weighted_sum, on_cupy=True)
     return Case(
-        f"moe layer {EXPERTS}x{WIDTH} top {SLOTS} T={tokens}",
+        f"moe mxfp4 {experts}x{width} top {slots} interleave={interleave} T={tokens}",
         operands,
-        cq.mxfp4_moe,
-        _check_layer,
-        **_costs(tokens, 3 * WIDTH),
-        peers={"two products": Peer(_two_products, _weighted_sum, on_cupy=True)},
+        partial(cq.moe, interleave=interleave),
+        partial(_check_layer, interleave),
+        **model.costs("mxfp4", tokens, 3 * hidden),
+        peers={"two products": parts},
     )
 
 
 def cases() -> Iterator[Case]:
-    yield from map(product, sorted([*TARGETS, *BETWEEN_TARGETS]))
-    yield from map(layer, TARGETS)
+    for model in (GPT_OSS, QWEN):
+        for name, allowance in ALLOWANCES.items():
+            for tokens, target in zip(TOKENS, model.targets, strict=True):
+                yield product(model, name, tokens, round(allowance * target, 1))
+    yield from (product(GPT_OSS, "mxfp4", tokens) for tokens in BETWEEN_TARGETS)
+    for model, interleave in ((GPT_OSS, 1), (GPT_OSS, 0), (QWEN, 0)):
+        yield from (layer(model, tokens, interleave) for tokens in TOKENS)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cuquant.core.arrays import FLOAT32, ceil_div
 from cuquant.core.checks import axis_index
-from cuquant.core.formulas import FUNCTIONS, Activation, Clamp
+from cuquant.core.formulas import FUNCTIONS, Activation
 from cuquant.cuda import drivers, fusion
 from cuquant.cuda.drivers import VECTOR, Source, vector_words
 from cuquant.cuda.fusion import Target
@@ -17,10 +17,13 @@ SUM_CHUNK = 1024  # partial sums that one warp adds up
 SUM_WARPS = 8
 
 
-def clamped_swiglu(clamp: Clamp) -> Struct:
-    activated = struct("ClampedSwish", limit=clamp.limit, alpha=clamp.alpha)
-    linear = struct("ClampedLine", limit=clamp.limit, offset=clamp.linear_offset)
-    return struct("ClampedSwiglu", activated=activated, linear=linear)
+def gate_of(options: Activation) -> Struct:
+    if clamp := options.clamp:
+        activated = struct("ClampedSwish", limit=clamp.limit, alpha=clamp.alpha)
+        linear = struct("ClampedLine", limit=clamp.limit, offset=clamp.linear_offset)
+        return struct("ClampedSwiglu", activated=activated, linear=linear)
+    function = _function(options)
+    return struct("Gate", function, activated=function, linear=struct("Identity"))
 
 
 class _Gating:
@@ -41,10 +44,7 @@ class _Gating:
             self.layout = struct(name, x.dtype, length=divider(self.length))
         # Each value of a broken run takes a register of its own while it is in flight.
         self.words = 2 * vector_words(FLOAT32 if self.is_broken else x.dtype)
-
-        function = _function(options)
-        plain = struct("Gate", function, activated=function, linear=struct("Identity"))
-        self.gate = clamped_swiglu(options.clamp) if options.clamp else plain
+        self.gate = gate_of(options)
 
 
 def _function(options: Activation) -> Struct:

@@ -31,6 +31,7 @@ class Buffer:
     shape: Shape
     dtype: DType
     on_host: bool = False  # a small operand: see Plan.scalar and Plan.on_device
+    misalignment: int = 0  # the address modulo VECTOR_BYTES
 
     @property
     def spec(self) -> Spec:

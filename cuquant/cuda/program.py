@@ -53,7 +53,7 @@ def make_plan(
         if layout is None:
             buffers.append(None)
             continue
-        view = dense = Buffer(slot, *layout.spec, on_host=layout.device == HOST)
+        view = dense = Buffer(slot, *layout.spec, layout.device == HOST, layout.misalignment)
         alignment = max(operand.alignment, layout.dtype.itemsize)
         if not view.on_host and (layout.misalignment % alignment or not layout.is_dense):
             dense = plan.scratch(*layout.spec)

@@ -19,6 +19,7 @@ class Boxes(NamedTuple):
     columns: int
     box_rows: int
     box_columns: int
+    halves_in_turn: bool = False  # a box takes rows from the first half and the second in turn
 
 
 def tensor_map(buffer: Buffer, boxes: Boxes | None) -> Derived:
@@ -37,14 +38,20 @@ def encode(boxes: Boxes, address: int) -> bytes:
     cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # gives a new thread its context
     pitch = boxes.columns * boxes.item_bytes
     box_bytes = boxes.box_columns * boxes.item_bytes
+    # From the fastest axis. The first has no stride.
+    lengths, strides = [boxes.columns, boxes.rows, boxes.layers], [pitch, boxes.rows * pitch]
+    box = [boxes.box_columns, boxes.box_rows, 1]
+    if boxes.halves_in_turn:
+        lengths[1:2], box[1:2] = (2, boxes.rows // 2), (2, boxes.box_rows // 2)
+        strides.insert(0, boxes.rows // 2 * pitch)
     status, encoded = driver.cuTensorMapEncodeTiled(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * boxes.item_bytes}"),
-        3,
+        len(lengths),
         address,
-        [driver.cuuint64_t(length) for length in (boxes.columns, boxes.rows, boxes.layers)],
-        [driver.cuuint64_t(stride) for stride in (pitch, boxes.rows * pitch)],
-        [driver.cuuint32_t(length) for length in (boxes.box_columns, boxes.box_rows, 1)],
-        [driver.cuuint32_t(1)] * 3,
+        [driver.cuuint64_t(length) for length in lengths],
+        [driver.cuuint64_t(stride) for stride in strides],
+        [driver.cuuint32_t(length) for length in box],
+        [driver.cuuint32_t(1)] * len(lengths),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

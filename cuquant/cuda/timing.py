@@ -19,9 +19,9 @@ def in_rotation(calls: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
     return list(calls) * -(-FEWEST_CALLS // len(calls))
 
 
-def replay_microseconds(replay: Callable[[], Any], stream: Any) -> float:
+def replay_microseconds(replay: Callable[[], Any], stream: Any, replays: int = REPLAYS) -> float:
     """The median time of a replay on `stream`. All are queued first, so the GPU never idles."""
-    events = [cupy.cuda.Event() for _ in range(REPLAYS + 1)]
+    events = [cupy.cuda.Event() for _ in range(replays + 1)]
     replay()
     for event in events:
         replay()
@@ -30,7 +30,7 @@ def replay_microseconds(replay: Callable[[], Any], stream: Any) -> float:
     return 1000 * statistics.median(map(cupy.cuda.get_elapsed_time, events, events[1:]))
 
 
-def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
+def microseconds(calls: Sequence[Callable[[], Any]], replays: int = REPLAYS) -> float:
     """The time of one of `calls`, which do the same work on different CuPy operands."""
     calls = in_rotation(calls)
     cupy.cuda.Device().synchronize()
@@ -41,5 +41,5 @@ def microseconds(calls: Sequence[Callable[[], Any]]) -> float:
             results = [call() for call in calls]  # the graph writes to these, so they must live
         finally:
             graph = stream.end_capture()
-        elapsed = replay_microseconds(graph.launch, stream)
+        elapsed = replay_microseconds(graph.launch, stream, replays)
     return elapsed / len(results)

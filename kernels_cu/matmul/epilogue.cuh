@@ -1,4 +1,5 @@
-// What follows the sums of a product: bias, and the one rounding. An epilogue has
+// What follows the sums of a product: an outer scale, bias, and the one rounding.
+// An epilogue has
 //   void store(row, output, outputs, values)    for a run of two or four outputs that starts in y
 #pragma once
 
@@ -30,6 +31,12 @@ struct AnyFloats {
   // 16-bit words in a value.
   DEVICE int halves() const { return type == kFloat32 ? 2 : type != kNone; }
 };
+
+// An output, from its sum.
+template <class W>
+DEVICE float finished(float sum, float outer_scale, float bias) {
+  return exact_add(W::Scale::kScalesSums ? exact_mul(sum, outer_scale) : sum, bias);
+}
 
 template <class Y, int kCount>
 DEVICE void store_run(Y* target, const float (&values)[kCount]) {
@@ -69,10 +76,10 @@ struct StoreProduct {
 };
 
 // Outputs alternate between the two sides of a gate, and are rounded to T before it.
-template <class T>
+template <class T, class Gating>
 struct StoreGated {
   T* y;
-  ClampedSwiglu gate;
+  Gating gate;
 
   template <int kRun>
   DEVICE void store(i64 row, int output, int outputs, const float (&values)[kRun]) const {

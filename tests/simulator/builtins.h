@@ -134,6 +134,23 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return bits;
 }
 
+inline unsigned __match_any_sync(unsigned, int value) {
+  const auto values = sim::exchange(value);
+  unsigned bits = 0;
+  for (int lane = 0; lane < sim::kLanes; ++lane) {
+    bits |= unsigned(values[lane] == value) << lane;
+  }
+  return bits;
+}
+
+inline int __popc(unsigned bits) {
+  return __popcll(bits);
+}
+
+inline int __clz(unsigned bits) {
+  return bits ? __builtin_clz(bits) : 32;
+}
+
 inline bool __all_sync(unsigned mask, bool vote) {
   return __ballot_sync(mask, !vote) == 0;
 }

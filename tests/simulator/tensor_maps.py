@@ -9,7 +9,7 @@ from cuquant.cuda import tensor_maps
 def _encode(boxes, address):
     assert address % 16 == 0 and boxes.columns * boxes.item_bytes % 16 == 0, "a misaligned tensor"
     assert boxes.box_columns * boxes.item_bytes in (32, 64, 128) and boxes.box_rows <= 256
-    return struct.pack("7q", address, *boxes)
+    return struct.pack("8q", address, *boxes)
 
 
 def simulated_tensor_maps():

@@ -1,4 +1,6 @@
-"""Plans the mixtures of experts: routing on the device, then the products of `matmul`."""
+"""Plans the products through experts, which are routed on the device."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -7,25 +9,24 @@ from cuquant.core.formulas import Activation
 from cuquant.core.options import ExpertLayer, Product
 from cuquant.cuda import activations
 from cuquant.cuda.drivers import VECTOR
-from cuquant.cuda.matmul import tilings as matmul_tilings
-from cuquant.cuda.matmul.dense import (
+from cuquant.cuda.matmul import choice
+from cuquant.cuda.matmul.launches import (
     THREADS,
     TokenTiles,
-    Weights,
     any_floats,
-    decode,
     in_whole_vectors,
     multiply_tiles,
     store_product,
+    stream,
 )
-from cuquant.cuda.matmul.tilings import DecodeTiling
+from cuquant.cuda.matmul.tilings import Streamed
+from cuquant.cuda.matmul.weights import CHUNK_BYTES, Weights
 from cuquant.cuda.params import Buffer, Struct, divider, struct
 from cuquant.cuda.plan import WARP, Plan, kernel
 
 _SORT_THREADS = 1024
-_SUMMED_SLOTS = 8  # the most that decode_and_sum takes
+_SUMMED_SLOTS = 8  # the most that down_and_sum takes
 _EVEN_TURNS = 4
-_TILE_ROWS = 16
 _TILE_WORDS = 4  # of a TokenTile
 
 
@@ -51,29 +52,14 @@ class _Router:
     def has_sorted(self) -> bool:
         return self._width is not None
 
-    def multiply(
-        self,
-        x: Buffer,
-        weights: Weights,
-        epilogue: Struct,
-        *,
-        is_last: bool,
-        transpose: bool = False,
-    ) -> None:
-        problem = weights.problem(self._pairs, x.dtype, transpose)
-        tiling = matmul_tilings.choose(self._plan.device, problem, self._width)
-        slots = divider(self._slots if len(x.shape) == 2 else 1)
-        if isinstance(tiling, DecodeTiling):
-            pairs = struct("UnsortedPairs", indices=self.indices, slots=slots)
-            most = self._pairs * ceil_div(problem.outputs, tiling.outputs)
-            blocks = self._plan.device.multiprocessors * tiling.resident
-            if most <= _EVEN_TURNS * blocks:
-                # So few pairs seldom share an expert, and every block then takes as many turns.
-                blocks = ceil_div(most, ceil_div(most, blocks))
-            decode(self._plan, "decode_experts", tiling, blocks, x, weights, pairs, epilogue)
-            return
+    def multiply(self, x: Buffer, weights: Weights, epilogue: Struct, *, is_last: bool) -> None:
+        problem = weights.problem(self._pairs, x.dtype)
+        tiling = choice.choose(self._plan.device, problem, self._width)
+        slots = self._slots if len(x.shape) == 2 else 1  # that share a row of x
+        if isinstance(tiling, Streamed):
+            return self._stream(tiling, x, slots, weights, epilogue)
         if not self.has_sorted:
-            x = self._sort(in_whole_vectors(self._plan, x), slots, tiling.tokens)
+            x = self._sort(in_whole_vectors(self._plan, x), divider(slots), tiling.tokens)
         source = struct(
             "SortedTokens",
             order=self._order if is_last else None,
@@ -82,7 +68,30 @@ class _Router:
             experts=np.int32(self._experts),
         )
         tiles = TokenTiles(source, self._tiles.shape[0])
-        multiply_tiles(self._plan, problem, tiling, x, weights, tiles, epilogue)
+        return multiply_tiles(self._plan, problem, tiling, x, weights, tiles, epilogue)
+
+    def _stream(
+        self, tiling: Streamed, x: Buffer, slots: int, weights: Weights, epilogue: Struct
+    ) -> None:
+        most_turns = self._pairs * ceil_div(weights.rows, tiling.outputs)
+        blocks = self._plan.device.multiprocessors * tiling.resident
+        if most_turns <= _EVEN_TURNS * blocks:
+            # So few pairs seldom share an expert, and every block then takes as many turns.
+            blocks = ceil_div(most_turns, ceil_div(most_turns, blocks))
+        stream_type, weight = stream(self._plan, tiling, x.dtype, weights)
+        arguments = stream_type, tiling.resident, epilogue
+        self._plan.launch(
+            kernel("matmul/streamed/experts.cu", "streamed_experts", *arguments),
+            blocks,
+            tiling.warps * WARP,
+            x,
+            weight,
+            any_floats(weights.bias),
+            struct(
+                "UnsortedPairs", indices=self.indices, per_slot=np.uint32(ceil_div(2**16, slots))
+            ),
+            epilogue,
+        )
 
     def _sort(self, x: Buffer, slots: Struct, width: int) -> Buffer:
         plan, pairs = self._plan, self._pairs
@@ -96,7 +105,7 @@ class _Router:
         lists = {"order": self._order, "tiles": self._tiles, "tile_count": self._count}
         per_block = ceil_div(pairs, plan.device.multiprocessors)
         plan.launch(
-            kernel("matmul/sort.cu", "sort_rows"),
+            kernel("matmul/experts/sort.cu", "sort_rows"),
             ceil_div(pairs, per_block),
             _SORT_THREADS,
             x,
@@ -115,7 +124,7 @@ def moe_linear(
     options: Product,
     x: Buffer,
     indices: Buffer,
-    codes: Buffer,
+    data: Buffer,
     scales: Buffer,
     tensor_scale: Buffer | None,
     zero_points: Buffer | None,
@@ -123,19 +132,21 @@ def moe_linear(
     y: Buffer,
 ) -> None:
     if y.size:
-        router = _Router(plan, indices, scales.shape[0])
-        weights = Weights(codes, scales, bias)
-        router.multiply(x, weights, store_product(y), is_last=True, transpose=options.transpose)
+        router = _Router(plan, indices, data.shape[0])
+        parts = data, scales, tensor_scale, zero_points
+        weights = Weights(options.weight, *parts, bias, options.transpose)
+        router.multiply(x, weights, store_product(y), is_last=True)
 
 
 def _gated_product(
     plan: Plan, router: _Router, gate: Activation, x: Buffer, weights: Weights, hidden: Buffer
 ) -> None:
-    assert gate.clamp is not None
-    if gate.interleave == 1:
-        function = activations.clamped_swiglu(gate.clamp)
-        epilogue = struct("StoreGated", x.dtype, y=hidden, gate=function)
-        router.multiply(x, weights, epilogue, is_last=False)
+    # The streamed kernel counts the chunks between the two halves in 32 bits.
+    joins_halves = gate.interleave == 0 and weights.rows * weights.row_bytes < 2**30 * CHUNK_BYTES
+    if gate.interleave == 1 or joins_halves:
+        function = activations.gate_of(gate)
+        epilogue = struct("StoreGated", x.dtype, function, y=hidden, gate=function)
+        router.multiply(x, replace(weights, halves_in_turn=joins_halves), epilogue, is_last=False)
     else:
         # The two sides of such a gate end up in different threads, or different blocks.
         both = plan.scratch((*hidden.shape[:-1], weights.rows), x.dtype)
@@ -163,12 +174,13 @@ def moe(
 ) -> None:
     if not y.size:
         return
-    experts, both_sides, _ = gate_up_scales.shape
+    experts, both_sides, _ = gate_up.shape
     router = _Router(plan, indices, experts)
     hidden = plan.scratch((*indices.shape, both_sides // 2), x.dtype)
-    second = Weights(down, down_scales, down_bias)
+    second = Weights(layer.down, down, down_scales, down_tensor_scale, down_zero_points, down_bias)
     if hidden.size:
-        first = Weights(gate_up, gate_up_scales, gate_up_bias)
+        parts = gate_up, gate_up_scales, gate_up_tensor_scale, gate_up_zero_points
+        first = Weights(layer.gate_up, *parts, gate_up_bias)
         _gated_product(plan, router, layer.activation, x, first, hidden)
     tokens, slots = indices.shape
     # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.
@@ -183,13 +195,17 @@ def _down_and_sum(
     plan: Plan, router: _Router, hidden: Buffer, down: Weights, routing_weights: Buffer, y: Buffer
 ) -> None:
     tokens, slots = routing_weights.shape
-    room, warps = (4, 3) if slots <= 4 else (_SUMMED_SLOTS, 2)
+    room, warps, resident = (4, 3, 2) if slots <= 4 else (_SUMMED_SLOTS, 2, 1)
+    tiling = Streamed(tokens=4, warps=warps, tiles=1, resident=resident)
+    stream_type, weight = stream(plan, tiling, hidden.dtype, down)
     plan.launch(
-        kernel("matmul/decode.cu", "decode_and_sum", y.dtype, room, warps),
-        (down.rows // _TILE_ROWS, tokens),
+        kernel(
+            "matmul/streamed/down_and_sum.cu", "down_and_sum", stream_type, room, resident, y.dtype
+        ),
+        (down.rows // tiling.outputs, tokens),
         (warps * WARP, slots),
         hidden,
-        down.struct,
+        weight,
         any_floats(down.bias),
         router.indices,
         any_floats(routing_weights),
@@ -205,7 +221,7 @@ def _down_then_sum(
         router.multiply(hidden, down, store_product(products), is_last=True)
     quads = y.size // 4
     plan.launch(
-        kernel("matmul/rows.cu", "sum_slots", y.dtype),
+        kernel("matmul/experts/sum_slots.cu", "sum_slots", y.dtype),
         ceil_div(quads, THREADS),
         THREADS,
         products,

@@ -34,7 +34,7 @@ DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// A three-dimensional tensor and the size of its boxes, as the driver encodes them.
+// A tensor, [layers, rows, columns], and the size of its boxes, as the driver encodes them.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 
@@ -54,6 +54,18 @@ struct alignas(64) TensorMap {
         ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }"
         :
         : "r"(shared_address(target)), "l"(this), "r"(column), "r"(row), "r"(layer),
+          "r"(shared_address(&barrier))
+        : "memory");
+  }
+
+  // copy_box from a tensor that is described as [layers, rows / 2, 2, columns].
+  DEVICE void copy_box_of_pairs(void* target, int column, int row, int layer,
+                                Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+        :
+        : "r"(shared_address(target)), "l"(this), "r"(column), "r"(0), "r"(row / 2), "r"(layer),
           "r"(shared_address(&barrier))
         : "memory");
   }

@@ -10,7 +10,7 @@ DEVICE u32 shared_address(const void* pointer) {
 // The same shared variable. The compiler would otherwise read its address from a special register,
 // slowly, wherever it is used.
 template <class T>
-DEVICE T& at_held_address(T& variable) {
+DEVICE T& with_address_in_register(T& variable) {
   return *static_cast<T*>(
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(&variable), 0)));
 }

@@ -43,14 +43,19 @@ DEVICE Words<4> load_matrices(const void* row, int offset) {
   return m;
 }
 
-// Both of `pair` times half `which` of `factors`. Spelled so, the choice costs no instruction.
-template <class T>
-DEVICE u32 multiply_by_half(u32 pair, u32 factors, int which) {
-  u16 halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(factors));
-  u32 twice;
-  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(halves[which]));
-  return multiply_pairs<T>(pair, twice);
+// Rounded to the 10 mantissa bits of TF32, which the tensor cores would cut it to.
+DEVICE u32 to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// sums[16 x 8] += a[16 x 8] b[8 x 8]. As in mma_16x8x16, with one depth to a word: t, then t + 4.
+DEVICE void mma_16x8x8_tf32(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // Keeps the compiler from moving the making or the use of a value across this point.

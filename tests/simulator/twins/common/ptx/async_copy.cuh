@@ -17,8 +17,8 @@ inline void fence_async_proxy() {}
 // As tests/simulator/tensor_maps.py encodes it.
 struct alignas(64) TensorMap {
   const u8* start;
-  i64 item_bytes, layers, rows, columns, box_rows, box_columns;
-  i64 unused[9];
+  i64 item_bytes, layers, rows, columns, box_rows, box_columns, halves_in_turn;
+  i64 unused[8];
 
   void prefetch() const {}
   void prefetch_box(int, int, int) const {}
@@ -35,6 +35,11 @@ struct alignas(64) TensorMap {
     copy(target, column, row, layer, barrier);
   }
 
+  void copy_box_of_pairs(void* target, int column, int row, int layer, Barrier& barrier) const {
+    if (!halves_in_turn) sim::fail("four coordinates for a tensor of three dimensions");
+    copy(target, column, row, layer, barrier);
+  }
+
   void copy(void* target, int column, int row, int layer, Barrier& barrier) const {
     const i64 width = box_columns * item_bytes;
     const i64 pitch = columns * item_bytes;
@@ -43,8 +48,9 @@ struct alignas(64) TensorMap {
       const i64 y = row + offset / width;
       const i64 x = column * item_bytes + offset % width;
       const bool inside = layer < layers && y < rows && x < pitch;
+      const i64 stored = halves_in_turn ? y / 2 + y % 2 * (rows / 2) : y;
       static_cast<u8*>(target)[offset ^ (offset >> 7) % (width / 16) << 4] =
-          inside ? start[(layer * rows + y) * pitch + x] : 0;
+          inside ? start[(layer * rows + stored) * pitch + x] : 0;
     }
     barrier.account(0, box_rows * width);
   }

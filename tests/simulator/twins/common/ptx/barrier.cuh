@@ -3,7 +3,7 @@
 #include <common/ptx/cluster.cuh>
 
 template <class T>
-T& at_held_address(T& variable) {
+T& with_address_in_register(T& variable) {
   return variable;
 }
 

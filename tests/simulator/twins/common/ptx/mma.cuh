@@ -2,8 +2,9 @@
 
 #include <common/ptx/convert.cuh>
 
-template <class T>
-void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+// `dot` multiplies a word of a by a word of b.
+template <class Dot>
+void add_products(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2], Dot dot) {
   struct Operands {
     u32 a[4];
     u32 b[2];
@@ -15,13 +16,18 @@ void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     for (int t = 0; t < 4; ++t) {
       const Operands row = lanes[lane / 4 * 4 + t];
       const Operands column = lanes[(lane % 4 * 2 + i % 2) * 4 + t];
-      for (int k = 0; k < 4; ++k) {
-        sum += half_of_pair<T>(row.a[k / 2 * 2 + i / 2], k % 2) *
-               half_of_pair<T>(column.b[k / 2], k % 2);
-      }
+      sum += dot(row.a[i / 2], column.b[0]) + dot(row.a[2 + i / 2], column.b[1]);
     }
     sums[i] = sim::exact_narrow(sum);
   }
+}
+
+template <class T>
+void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  add_products(sums, a, b, [](u32 row, u32 column) {
+    return half_of_pair<T>(row, 0) * half_of_pair<T>(column, 0) +
+           half_of_pair<T>(row, 1) * half_of_pair<T>(column, 1);
+  });
 }
 
 template <bool kTransposed>
@@ -42,9 +48,16 @@ Words<4> load_matrices(const void* start, int offset) {
   return matrices;
 }
 
-template <class T>
-u32 multiply_by_half(u32 pair, u32 factors, int which) {
-  return multiply_pairs<T>(pair, (factors >> 16 * which & 0xFFFF) * 0x10001);
+constexpr u32 kTf32Bits = 0xFFFFE000;
+
+inline u32 to_tf32(float value) {
+  const bool is_finite = (bits_of(value) & kMagnitudeBits) < kInfinityBits;
+  return (bits_of(value) + is_finite * 0x1000) & kTf32Bits;
+}
+
+inline void mma_16x8x8_tf32(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  const auto value = [](u32 bits) { return sim::from_float(float_of(bits & kTf32Bits)); };
+  add_products(sums, a, b, [&](u32 row, u32 column) { return value(row) * value(column); });
 }
 
 inline void pin(float&) {}

@@ -1,7 +1,7 @@
 // y = x W^T + bias, or x W + bias, in tiles, for one matrix or for experts.
 //
-// Layout:   x is [tokens, depth], W is [experts, N, K/2] bytes with [experts, N, K/32] scale bytes,
-//           and y is [tokens, outputs].
+// Layout:   x is [tokens, depth], W is [experts, N, K] (formats/weight.cuh), and y is
+//           [tokens, outputs].
 // Threads:  the last warpgroup fills a ring of stages in shared memory (loader.cuh), and the others
 //           multiply (multiplier.cuh), with TMA and wgmma on sm_90, and with cp.async and mma.sync
 //           elsewhere. If tiles are few, the blocks of a cluster share one, and add their sums in
@@ -11,12 +11,15 @@
 #include <common/ptx/cluster.cuh>
 #include <common/ptx/memory.cuh>
 #include <matmul/epilogue.cuh>
-#include <matmul/loader.cuh>
-#include <matmul/multiplier.cuh>
+#include <matmul/tiled/loader.cuh>
+#include <matmul/tiled/multiplier.cuh>
 
 // What a multiplying warp does with each tile: sums, bias, and the epilogue.
 template <class C, class Tokens, class Epilogue>
 struct Finisher {
+  using W = typename C::Weight;
+
+  const W& weight;
   const AnyFloats& bias;
   const Tokens& tokens;
   const Epilogue& epilogue;
@@ -37,12 +40,15 @@ struct Finisher {
   DEVICE void compute(typename C::Cursor& cursor, const Work& work) const {
     const int output = work.first_output + (warp * 8 + lane_index() / 4) * C::kRun;
     u32 biases[C::kRun] = {};
+    float outer_scales[C::kRun] = {};
     int rows[(kWidth + kWarp - 1) / kWarp];
-    const auto load_biases_and_rows = [&] {
+    const auto load_for_epilogue = [&] {
 #pragma unroll
       for (int i = 0; i < C::kRun; ++i) {
         if (output + i < shape.outputs && !tokens.is_skipped(work.tokens)) {
-          biases[i] = bias.load(i64(work.tokens.expert) * shape.outputs + output + i);
+          const i64 index = i64(work.tokens.expert) * shape.outputs + weight.stored_row(output + i);
+          biases[i] = bias.load(index);
+          if constexpr (W::Scale::kScalesSums) outer_scales[i] = weight.scales.outer.at(index);
         }
       }
 #pragma unroll
@@ -52,10 +58,10 @@ struct Finisher {
       }
     };
     constexpr bool kHasSpareRegisters = !Tokens::kRouted || C::kTiles == 1;
-    if (kHasSpareRegisters) load_biases_and_rows();
+    if (kHasSpareRegisters) load_for_epilogue();
     Sums multiplier{reader, work.tokens.count};
-    multiplier.run(shared, cursor, work, shape.depth);
-    if (!kHasSpareRegisters) load_biases_and_rows();
+    multiplier.run(shared, cursor, weight, work, shape.depth);
+    if (!kHasSpareRegisters) load_for_epilogue();
 
     const int count = output < shape.outputs ? work.tokens.count : 0;
     float addends[C::kRun];
@@ -66,7 +72,7 @@ struct Finisher {
     const auto store = [&](int token, int row, float (&values)[C::kRun]) {
 #pragma unroll
       for (int i = 0; i < C::kRun; ++i) {
-        values[i] = exact_add(values[i], addends[i]);
+        values[i] = finished<W>(values[i], outer_scales[i], addends[i]);
       }
       if (token < count) epilogue.store(row, output, shape.outputs, values);
     };
@@ -76,8 +82,8 @@ struct Finisher {
       });
       return;
     }
-    // Held here, or the compiler would keep every token's number through the main loop.
-    const int first_token = held(token_of(0));
+    // Made here, or the compiler would keep every token's number through the main loop.
+    const int first_token = kept_in_register(token_of(0));
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
       const int token = first_token + i / 2 * 8 + i % 2;
@@ -153,12 +159,11 @@ struct Registers {
 };
 
 template <class C, class Tokens, class Epilogue>
-__global__ void __launch_bounds__(C::kThreads, C::kResident)
-    tiled_matmul(const __grid_constant__ Operands<typename C::Value> operands,
-                 const __grid_constant__ AnyFloats bias, const __grid_constant__ Tokens tokens,
-                 const __grid_constant__ Epilogue epilogue,
-                 const __grid_constant__ TiledShape shape) {
-  auto& shared = at_held_address(dynamic_shared<typename C::Shared>());
+__global__ void __launch_bounds__(C::kThreads, C::kResident) tiled_matmul(
+    const __grid_constant__ Operands<typename C::Instruction::Input, typename C::Weight> operands,
+    const __grid_constant__ AnyFloats bias, const __grid_constant__ Tokens tokens,
+    const __grid_constant__ Epilogue epilogue, const __grid_constant__ TiledShape shape) {
+  auto& shared = with_address_in_register(dynamic_shared<typename C::Shared>());
   const int warp = uniform(threadIdx.x / kWarp);
   if (warp == C::kWarps && lane_index() < C::kStages) {
     shared.full[lane_index()].init(kWarp);
@@ -187,6 +192,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     loader.run(warp - C::kWarps, first);
   } else {
     if constexpr (R::kMoved) grow_registers<R::kMultiplier>();
-    Finisher<C, Tokens, Epilogue>{bias, tokens, epilogue, shape, shared, warp}.run(first);
+    Finisher<C, Tokens, Epilogue>{operands.weight, bias, tokens, epilogue, shape, shared, warp}.run(
+        first);
   }
 }

@@ -1,10 +1,12 @@
-// The small kernels round the products: summing a token's slots, and padding rows.
+// y[token] = the sum over its slots, in order, of routing weight times product.
+//
+// Layout:   products are float32 [tokens, slots, width], and y is [tokens, width].
+// Threads:  one for each four columns of y; `quads` is their number in a row.
+// Needs:    a width that is a multiple of 4.
 #include <common/ptx/memory.cuh>
 #include <matmul/epilogue.cuh>
-#include <matmul/experts.cuh>
+#include <matmul/experts/indices.cuh>
 
-// y[token] = the sum over its slots, in order, of routing weight times product. A thread takes four
-// columns; `quads` is their number in a row.
 template <class T>
 __global__ void sum_slots(const Words<4>* products, Indices indices, AnyFloats routing_weights,
                           T* y, int slots, Divider quads, i64 total) {
@@ -38,14 +40,4 @@ __global__ void sum_slots(const Words<4>* products, Indices indices, AnyFloats r
     }
   }
   store_run(y + index * 4, sums);
-}
-
-// Copies rows of `width` 16-bit values into rows of whole vectors, padded with zeros.
-__global__ void pad_rows(const u16* x, Words<4>* padded, i64 width, Divider vectors, i64 total) {
-  const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const i64 row = vectors.quotient(index);
-  const i64 column = (index - row * vectors.divisor) * kVector;
-  await_inputs();
-  if (index >= total) return;
-  padded[index] = load_items<4>(x + row * width + column, min(width - column, i64(kVector)), false);
 }

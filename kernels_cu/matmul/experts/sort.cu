@@ -6,7 +6,7 @@
 #include <common/ptx/async_copy.cuh>
 #include <common/ptx/memory.cuh>
 #include <common/vector.cuh>
-#include <matmul/experts.cuh>
+#include <matmul/experts/indices.cuh>
 
 constexpr int kSortThreads = kMostExperts;
 

@@ -1,0 +1,158 @@
+"""Fit the planner's rates to timings of every tiling, and report what its choices lose.
+
+With --measure, on an H100, it first times the tilings and rewrites bench/tilings.csv. The fit needs
+no GPU, but SciPy. Every third layer is left out of it, and the loss is reported for those apart.
+"""
+
+import argparse
+import csv
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from bench.weights import KINDS
+from cuquant.cuda.matmul import choice, cost
+from cuquant.cuda.matmul.problem import Problem
+from cuquant.cuda.matmul.tilings import Tiled, candidates, tile_count, with_splits
+from cuquant.cuda.matmul.weights import LONGEST_SPAN
+from cuquant.cuda.plan import Device
+
+DATA = Path(__file__).with_name("tilings.csv")
+H100 = Device(90, 132, 227 * 1024, 16)
+LAYERS = [
+    *((4096, 4096), (5760, 2880), (6144, 4096)),
+    *((14336, 4096), (28672, 8192), (3584, 18944)),
+    *((1024, 4096), (4096, 14336), (2880, 2880)),
+    *((2048, 2048), (8192, 2048), (18944, 3584)),
+]
+LEFT_OUT = LAYERS[2::3]
+TOKENS = (16, 32, 64, 96, 128, 256, 512, 1024, 4096)
+WEIGHTS = ("mxfp4", "nvfp4", "int4", "nf4", "fp8 rows", "fp8 tiles")
+PROBLEM_COLUMNS = ("weight", "rows", "depth", "transpose", "tokens")
+TILING_COLUMNS = ("tile_tokens", "groups", "tiles", "splits")
+
+Key = tuple[str, int, int, int, int]  # as PROBLEM_COLUMNS
+Timings = dict[Key, dict[Tiled, float]]
+
+
+def problem_of(key: Key) -> Problem:
+    weight, rows, depth, transpose, tokens = key
+    sides = (depth, rows) if transpose else (rows, depth)
+    kind = KINDS[weight]
+    if transpose and not kind.span:  # the scales of rows then go on the weights
+        kind = kind._replace(span=LONGEST_SPAN)
+    return Problem(kind, tokens, *sides, bool(transpose))
+
+
+def keys() -> Iterator[Key]:
+    """mxfp4 meets every shape, and the other weights take turns."""
+    for layer_number, layer in enumerate(LAYERS):
+        for token_number, tokens in enumerate(TOKENS):
+            turn = layer_number + token_number
+            others = WEIGHTS[1 + turn % 5], WEIGHTS[1 + (turn + 2) % 5]
+            yield from ((weight, *layer, 0, tokens) for weight in (WEIGHTS[0], *others))
+            yield (WEIGHTS[turn % 6], *layer, 1, tokens)
+
+
+def plausible(problem: Problem) -> list[Tiled]:
+    """Without tiles that are far too wide or too narrow, or splits that leave most blocks idle."""
+    found = [
+        split
+        for tiling in candidates(H100, problem)
+        if min(problem.tokens // 8, 128) <= tiling.tokens <= max(2 * problem.tokens, 64)
+        for split in with_splits(H100, problem, tiling)
+    ]
+    busiest = min(max(tile_count(problem, each) * each.splits for each in found), 132)
+    return [each for each in found if 3 * tile_count(problem, each) * each.splits >= busiest]
+
+
+def columns_of(tiling: Tiled) -> tuple[int, ...]:
+    return tiling.tokens, tiling.groups, tiling.tiles, tiling.splits
+
+
+def measure() -> None:
+    from bench.tiling_times import times
+
+    trials = {key: plausible(problem_of(key)) for key in keys()}
+    with DATA.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow([*PROBLEM_COLUMNS, *TILING_COLUMNS, "microseconds"])
+        for key, tiling, time in times(trials):
+            writer.writerow([*key, *columns_of(tiling), f"{time:.2f}"])
+
+
+def read() -> Timings:
+    timings: Timings = defaultdict(dict)
+    with DATA.open(newline="") as file:
+        _, *rows = csv.reader(file)
+    for weight, *numbers, time in rows:
+        rows_of_w, depth, transpose, tokens, *shape, splits = map(int, numbers)
+        key = weight, rows_of_w, depth, transpose, tokens
+        for tiling in candidates(H100, problem_of(key)):
+            if list(columns_of(tiling)[:-1]) == shape:
+                timings[key][replace(tiling, splits=splits)] = float(time)
+    return timings
+
+
+def fit(timings: Timings) -> cost.Rates:
+    """Least squares on logarithms. What matters is the order of the tilings near the best."""
+    from scipy.optimize import least_squares
+
+    def residuals(logarithms: np.ndarray) -> np.ndarray:
+        rates, found = cost.Rates(*np.exp(logarithms).tolist()), []
+        for key, times in timings.items():
+            problem, measured = problem_of(key), np.array(list(times.values()))
+            estimates = [cost.estimate(H100, problem, tiling, rates) for tiling in times]
+            errors, weights = np.log(estimates / measured / 1000), (measured.min() / measured) ** 3
+            shared = np.average(errors, weights=weights)
+            found += [*(weights * (errors - shared)), 0.3 * shared]
+        return np.array(found)
+
+    solved = least_squares(residuals, np.log(cost.FITTED), loss="soft_l1", f_scale=0.03, ftol=1e-4)
+    return cost.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solved.x)))
+
+
+def losses(timings: Timings, rates: cost.Rates) -> dict[Key, float]:
+    """The time of the planner's tiling over that of the best, less 1."""
+    found = {}
+    choice.menu.cache_clear()
+    with mock.patch.object(cost, "FITTED", rates):
+        for key, times in timings.items():
+            chosen = choice.choose(H100, problem_of(key))
+            if isinstance(chosen, Tiled):
+                # One that was too implausible to be timed counts as the worst that was.
+                time = times.get(replace(chosen, sharers=1), max(times.values()))
+                found[key] = time / min(times.values()) - 1
+    choice.menu.cache_clear()
+    return found
+
+
+def report(title: str, found: dict[Key, float]) -> None:
+    for part, is_left_out in (("fitted", False), ("left out", True)):
+        own = {key: loss for key, loss in found.items() if (key[1:3] in LEFT_OUT) == is_left_out}
+        worst = max(own, key=own.__getitem__)
+        print(
+            f"{title}, {len(own)} products on layers {part}: "
+            f"mean loss {statistics.mean(own.values()):.1%}, worst {own[worst]:.1%} at {worst}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.fit_tilings", description=__doc__)
+    parser.add_argument("--measure", action="store_true", help="time the tilings first")
+    if parser.parse_args().measure:
+        measure()
+    timings = read()
+    report("The rates in cost.py", losses(timings, cost.FITTED))
+    rates = fit({key: times for key, times in timings.items() if key[1:3] not in LEFT_OUT})
+    report("A new fit", losses(timings, rates))
+    print(rates)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Times products under tilings that are forced on the planner."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from typing import Any
+from unittest import mock
+
+import cupy
+
+import cuquant as cq
+from bench.harness import normal
+from bench.weights import OPTIONS
+from cuquant.cuda import timing
+from cuquant.cuda.matmul import choice
+from cuquant.interop import gpu_kind
+
+COMPILING_THREADS = 16
+REPLAYS = 3
+
+_forced = threading.local()
+
+
+@lru_cache(maxsize=len(OPTIONS))
+def _weights(name: str, rows: int, depth: int) -> list[cq.QuantizedArray]:
+    weight = cq.quantize(normal((rows, depth), scale=0.02), **OPTIONS[name])
+    return [weight.map(cupy.copy) for _ in range(timing.copies_for_cold_cache(weight.nbytes))]
+
+
+def _compile(key: Any, tiling: Any) -> None:
+    """A small product has the same kernel."""
+    name, _, _, transpose, _ = key
+    _forced.tiling = tiling
+    x = normal((256, 1024))
+    cq.linear(x[:4], cq.quantize(normal((1024, 1024)), **OPTIONS[name]), transpose=bool(transpose))
+
+
+def times(trials: Mapping[Any, Sequence[Any]]) -> Iterator[tuple[Any, Any, float]]:
+    """Keys are a weight's name, its rows and depth, `transpose`, and the tokens."""
+    uncached = gpu_kind.prepare.__wrapped__
+    with mock.patch.object(choice, "choose", lambda *_: _forced.tiling):
+        kernels = {(key[0], key[3], each): key for key, own in trials.items() for each in own}
+        with (
+            mock.patch.object(gpu_kind, "prepare", uncached),
+            ThreadPoolExecutor(COMPILING_THREADS) as pool,
+        ):
+            list(pool.map(_compile, kernels.values(), [tiling for *_, tiling in kernels]))
+        for key, tilings in trials.items():
+            name, rows, depth, transpose, tokens = key
+            x = normal((tokens, rows if transpose else depth))
+            product = partial(cq.linear, x, transpose=bool(transpose))
+            calls = [partial(product, weight) for weight in _weights(name, rows, depth)]
+            for _forced.tiling in tilings:
+                gpu_kind.prepare.cache_clear()
+                yield key, _forced.tiling, timing.microseconds(calls, REPLAYS)

@@ -1,0 +1,129 @@
+"""Chooses a kernel and its tiling for a product, from the problem and the device alone."""
+
+from dataclasses import replace
+from functools import lru_cache
+from math import ceil, log, sqrt
+
+from cuquant.core.arrays import BFLOAT16, ceil_div, next_power_of_two, round_up
+from cuquant.cuda.matmul import cost
+from cuquant.cuda.matmul.problem import Problem
+from cuquant.cuda.matmul.tilings import (
+    HOPPER,
+    TILE_ROWS,
+    Streamed,
+    Tiled,
+    candidates,
+    with_splits,
+)
+from cuquant.cuda.plan import Device
+
+MOST_UNSORTED_PAIRS = 128  # UnsortedPairs in experts/groups.cuh
+MENU_SIZE = 6
+_MENU_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+
+
+def choose(device: Device, problem: Problem, width: int | None = None) -> Streamed | Tiled:
+    """`width` fixes the tokens of a tile, for pairs that are sorted already."""
+    if problem.experts is not None:
+        streamed = None if width else _streamed_experts(device, problem, problem.experts)
+        return streamed or _tiled_experts(device, problem, problem.experts, width)
+    return _streamed(device, problem) or _tiled(device, problem)
+
+
+def _streamed(device: Device, problem: Problem) -> Streamed | None:
+    """The most warps for each row with which all blocks still run at once."""
+    if problem.transpose:
+        return None
+    tokens = max(next_power_of_two(problem.tokens), 4)
+    row_tiles = ceil_div(problem.outputs, TILE_ROWS) / device.multiprocessors
+    # Every block reads all of x. For 16 long rows that costs more than a cluster's sum does.
+    if row_tiles <= 3 and (tokens == 8 or (tokens == 16 and problem.depth <= 8192)):
+        tiles = ceil(row_tiles)
+        warps = 16 if tiles == 1 else 12
+        staged = Streamed(tokens=tokens, warps=warps, tiles=tiles, resident=1, staged=True)
+        if staged.shared_bytes(problem.weight) <= device.shared_bytes:
+            return staged
+    if tokens > 8:
+        return None
+    if row_tiles <= 2 and problem.depth >= (2048 if row_tiles <= 1 else 3584):
+        return Streamed(tokens=tokens, warps=16, tiles=ceil(row_tiles), resident=1)
+    if row_tiles <= 3 and tokens == 4:
+        return Streamed(tokens=tokens, warps=8, tiles=1, resident=3)
+    if row_tiles <= 4:
+        return Streamed(tokens=tokens, warps=8, tiles=2, resident=2)
+    return Streamed(tokens=tokens, warps=4, tiles=2, resident=4)
+
+
+def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streamed | None:
+    if problem.transpose or problem.tokens > MOST_UNSORTED_PAIRS:
+        return None
+    if problem.tokens > max(2 * experts, 8):
+        return Streamed(tokens=8, warps=4, tiles=2, resident=3) if problem.tokens <= 64 else None
+    # Only here do so many blocks have registers enough.
+    if device.architecture == HOPPER and problem.dtype == BFLOAT16:
+        return Streamed(tokens=4, warps=4, tiles=1, resident=6 if problem.tokens <= 8 else 7)
+    if problem.tokens <= 8:
+        return Streamed(tokens=4, warps=8, tiles=2, resident=2)
+    return Streamed(tokens=4, warps=4, tiles=2, resident=4)
+
+
+def _best_split(device: Device, problem: Problem, tiling: Tiled) -> tuple[float, Tiled]:
+    splits = with_splits(device, problem, tiling)
+    return min((cost.estimate(device, problem, split, cost.FITTED), split) for split in splits)
+
+
+@lru_cache(maxsize=256)
+def menu(device: Device, layer: Problem) -> tuple[Tiled, ...]:
+    """The few tilings that serve one matrix best together, since each is a compile to wait for."""
+    problems = [layer._replace(tokens=tokens) for tokens in _MENU_TOKENS]
+    problems = [problem for problem in problems if not _streamed(device, problem)]
+    times = {
+        tiling: [log(_best_split(device, problem, tiling)[0]) for problem in problems]
+        for tiling in candidates(device, layer)
+    }
+
+    def total_without(dropped: Tiled) -> float:
+        kept = [row for tiling, row in times.items() if tiling != dropped]
+        return sum(map(min, zip(*kept, strict=True)))
+
+    while len(times) > MENU_SIZE:
+        del times[min(times, key=total_without)]
+    return tuple(times)
+
+
+def _tiled(device: Device, problem: Problem) -> Tiled:
+    offered = menu(device, problem._replace(tokens=0))
+    _, tiling = min(_best_split(device, problem, tiling) for tiling in offered)
+    return replace(tiling, sharers=2) if _gains_by_sharing(device, problem, tiling) else tiling
+
+
+def _gains_by_sharing(device: Device, problem: Problem, tiling: Tiled) -> bool:
+    """Long products are limited by power, and pairs of blocks that share x spend less of it."""
+    output_tiles = ceil_div(problem.outputs, tiling.outputs)
+
+    def rounds(outputs: int) -> int:
+        return ceil_div(problem.token_tiles(tiling.tokens) * outputs, device.multiprocessors)
+
+    is_long = tiling.tokens == 256 and rounds(output_tiles) > 2
+    pairs_up = rounds(round_up(output_tiles, 2)) == rounds(output_tiles)
+    return is_long and pairs_up and device.largest_cluster >= 2
+
+
+def expert_candidates(device: Device, problem: Problem) -> list[Tiled]:
+    """Tiles of many sums are left out: each block would get few, and the shares be uneven."""
+    return [
+        tiling
+        for tiling in candidates(device, problem)
+        if problem.transpose
+        or device.architecture != HOPPER
+        or (tiling.tiles == 1 and (tiling.groups <= 2 or tiling.tokens <= 128))
+    ]
+
+
+def _tiled_experts(device: Device, problem: Problem, experts: int, width: int | None) -> Tiled:
+    offered = expert_candidates(device, problem)
+    # Wide enough that most experts need one tile, if tokens are spread evenly.
+    load = problem.tokens / max(experts, 1)
+    widths = sorted({tiling.tokens for tiling in offered})
+    width = width or next((w for w in widths if w >= load + 2 * sqrt(load)), widths[-1])
+    return min(_best_split(device, problem, each) for each in offered if each.tokens == width)[1]

@@ -1,0 +1,92 @@
+"""Estimates the time of a tiled product from its bytes, its arithmetic and its decoding."""
+
+from functools import partial
+from typing import NamedTuple
+
+from cuquant.core.arrays import ceil_div
+from cuquant.cuda.matmul.problem import Problem, WeightKind
+from cuquant.cuda.matmul.tilings import STEP_DEPTH, Tiled, tile_count
+from cuquant.cuda.plan import Device
+
+
+class Rates(NamedTuple):
+    """Nanoseconds on an H100, as `python -m bench.fit_tilings` fits them.
+
+    The first seven are for one step of 32 along the depth. Other GPUs use the same, to rank.
+    """
+
+    product: float = 0.6  # for each token of a warpgroup's tile, on the tensor cores
+    decoding: float = 7.0  # for each instruction that a pair of weights takes, in such a tile
+    reordering: float = 0.4  # for each token
+    scale: float = 0.1  # for each byte of scales and zero points that the loader converts
+    step: float = 40.0  # that a warpgroup cannot overlap with its own next step
+    step_decoding: float = 5.0  # and more for each instruction
+    step_token: float = 0.4  # and for each token
+    weight_megabyte: float = 340.0  # from memory
+    cached_megabyte: float = 150.0  # of x and weights, from L2
+    tile: float = 500.0  # to start and finish one
+    result: float = 0.03  # for each value of a tile
+    split: float = 900.0  # for a cluster to add up its sums
+    split_result: float = 0.1  # and more for each value
+    crowding: float = 1.15  # a factor: see `estimate`
+
+
+FITTED = Rates()
+
+# Instructions that make a pair of weights: with x in order, and with x in the decoder's order.
+_INSTRUCTIONS = {
+    "E2M1": (4.0, 2.75),
+    "Int4": (4.0, 2.75),
+    "NF4": (6.0, 5.25),
+    "Int8": (5.0, 4.5),
+    "E4M3": (5.0, 4.5),
+    "E5M2": (5.0, 4.5),
+}
+
+
+def _instructions(weight: WeightKind, in_own_order: bool) -> float:
+    return _INSTRUCTIONS[weight.element.name][in_own_order] + (weight.span is not None)
+
+
+def _overlapped(*times: float) -> float:
+    """Of things that happen at once: the longest, and more if others are close to it."""
+    return sum(time**4 for time in times) ** 0.25
+
+
+def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
+    """One step of each of `blocks` that share a multiprocessor."""
+    weight, tiles = problem.weight, tiling.groups * tiling.tiles
+    instructions = _instructions(weight, tiling.reorders or problem.transpose)
+    scale_bytes = tiling.outputs * STEP_DEPTH * (weight.bytes_per_value - weight.element.bits / 8)
+    issuing = (
+        tiles * instructions * rates.decoding
+        + tiling.reorders * tiling.tokens * rates.reordering
+        + scale_bytes * rates.scale
+    )
+    own = instructions * rates.step_decoding + tiling.tokens * rates.step_token
+    multiplying = tiles * tiling.tokens * rates.product
+    return _overlapped(blocks * multiplying, blocks * issuing, rates.step + tiling.tiles * own)
+
+
+def estimate(device: Device, problem: Problem, tiling: Tiled, rates: Rates) -> float:
+    """In nanoseconds, for the multiprocessor that has the most blocks."""
+    all_blocks = tile_count(problem, tiling) * tiling.splits
+    blocks = ceil_div(all_blocks, device.multiprocessors)
+    full_rounds, rest = divmod(blocks, tiling.resident)
+    round_of = partial(_step, rates, problem, tiling)
+    steps = ceil_div(problem.depth, tiling.depth * tiling.splits) * tiling.steps
+    working = steps * (full_rounds * round_of(tiling.resident) + (rest and round_of(rest)))
+    # Large clusters of small blocks crowd into some multiprocessors, and leave others idle.
+    if tiling.resident > 1 and tiling.splits * tiling.resident > 4:
+        working *= rates.crowding
+
+    per_value = problem.weight.bytes_per_value
+    matrices = min(problem.experts or 1, problem.tokens)
+    from_memory = matrices * problem.outputs * problem.depth * per_value
+    from_cache = all_blocks * steps * STEP_DEPTH * (2 * tiling.tokens + tiling.outputs * per_value)
+    moving = from_memory * rates.weight_megabyte / 1e6, from_cache * rates.cached_megabyte / 1e6
+
+    results = min(tiling.tokens, problem.tokens) * tiling.outputs
+    finishing = ceil_div(blocks, tiling.resident) * (rates.tile + results * rates.result)
+    adding = rates.split + tiling.tokens * tiling.outputs * rates.split_result
+    return _overlapped(working, *moving) + finishing + (tiling.splits > 1) * adding

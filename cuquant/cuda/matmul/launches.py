@@ -1,0 +1,141 @@
+"""Turns a chosen tiling into a launch of the streamed or the tiled kernel."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, DType, ceil_div, round_up
+from cuquant.cuda.drivers import VECTOR
+from cuquant.cuda.matmul.problem import Problem
+from cuquant.cuda.matmul.tilings import GROUP_WARPS, HOPPER, Streamed, Tiled
+from cuquant.cuda.matmul.weights import Weights
+from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
+from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
+from cuquant.cuda.tensor_maps import Boxes, tensor_map
+
+THREADS = 256  # of the small kernels round the products
+_STREAMED_SPAN = 32  # a chunk has no more values, and each chunk fetches its own scale
+_SLAB_DEPTH = 64
+_BAND = 4  # kBand in schedule.cuh
+_FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)  # AnyFloats::Type, from 1
+
+
+class TokenTiles(NamedTuple):
+    """The struct that gives each block its tokens, and the most tiles that it may make."""
+
+    struct: Struct
+    most: int
+
+
+def any_floats(values: Buffer | None) -> Struct:
+    type = 0 if values is None else 1 + _FLOAT_TYPES.index(values.dtype)
+    return struct("AnyFloats", values=values, type=np.int32(type))
+
+
+def store_product(y: Buffer) -> Struct:
+    return struct("StoreProduct", y.dtype, y.shape[-1] % 4 == 0, y=y)
+
+
+def _mma(dtype: DType) -> str:
+    return instance("Mma", dtype, dtype, FLOAT32)
+
+
+def stream(plan: Plan, tiling: Streamed, dtype: DType, weights: Weights) -> tuple[str, Struct]:
+    """The `Stream` type of a streamed kernel, and its weight."""
+    weight = weights.struct(plan, _STREAMED_SPAN)
+    # Single tiles are for the shortest products, which gain more from an empty L1 than they lose.
+    reads_once = weights.has_whole_lines or tiling.tiles == 1
+    shape = tiling.tokens, tiling.warps, tiling.tiles
+    return instance("Stream", _mma(dtype), weight, *shape, reads_once), weight
+
+
+def multiply_tiles(
+    plan: Plan,
+    problem: Problem,
+    tiling: Tiled,
+    x: Buffer,
+    weights: Weights,
+    tokens: TokenTiles,
+    epilogue: Struct,
+) -> None:
+    x, weight = in_whole_vectors(plan, x), weights.struct(plan)
+    config = _tiling_type(problem, tiling, weight)
+    tiled = kernel("matmul/tiled/tiled.cu", "tiled_matmul", config, tokens.struct, epilogue)
+    if plan.device.architecture == HOPPER:
+        tiled = tiled._replace(options=("-arch=sm_90a",))
+    output_tiles = ceil_div(problem.outputs, tiling.outputs * tiling.sharers)
+    clusters = tokens.most * output_tiles
+    if tiling.splits == 1:
+        clusters = min(clusters, plan.device.multiprocessors * tiling.resident // tiling.sharers)
+    cluster = tiling.splits * tiling.sharers
+    x_boxes, code_boxes = _boxes(tiling, x, weights) if tiled.options else (None, None)
+    plan.launch(
+        tiled,
+        (cluster, clusters),
+        (tiling.groups + 1) * GROUP_WARPS * WARP,
+        struct(
+            "Operands",
+            x.dtype,
+            weight,
+            x_map=tensor_map(x, x_boxes),
+            codes_map=tensor_map(weights.data, code_boxes),
+            x=x,
+            weight=weight,
+        ),
+        any_floats(weights.bias),
+        tokens.struct,
+        epilogue,
+        struct(
+            "TiledShape",
+            outputs=np.int32(problem.outputs),
+            depth=np.int32(x.shape[-1]),
+            split_stages=np.int32(ceil_div(x.shape[-1], tiling.depth * tiling.splits)),
+            band_tiles=divider(_BAND * output_tiles),
+            output_tiles=np.int32(output_tiles),
+            reads_once=weights.has_whole_lines and tokens.most == 1 and not problem.transpose,
+        ),
+        shared_bytes=tiling.shared_bytes(problem),
+        cluster=cluster,
+    )
+
+
+def _tiling_type(problem: Problem, tiling: Tiled, weight: Struct) -> str:
+    reading = "kColumns" if problem.transpose else "kReorderedX" if tiling.reorders else "kPlainX"
+    tile = tiling.tokens, tiling.groups, tiling.tiles
+    ring = tiling.steps, tiling.stages, tiling.resident
+    return instance("Tiling", _mma(problem.dtype), weight, *tile, *ring, reading, tiling.sharers)
+
+
+def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
+    rows, values = tiling.piece(weights.transpose)
+    tokens, depth = matrix_of(x)
+    of_x = Boxes(
+        item_bytes=x.dtype.itemsize,
+        layers=1,
+        rows=tokens,
+        columns=depth,
+        box_rows=tiling.box_tokens,
+        box_columns=_SLAB_DEPTH,
+    )
+    return of_x, Boxes(
+        item_bytes=1,
+        layers=weights.experts or 1,
+        rows=weights.rows,
+        columns=weights.row_bytes,
+        box_rows=rows,
+        box_columns=values * weights.format.element.bits // 8,
+        halves_in_turn=weights.halves_in_turn,
+    )
+
+
+def in_whole_vectors(plan: Plan, x: Buffer) -> Buffer:
+    """Asynchronous copies need rows that start at multiples of 16 bytes."""
+    rows, width = matrix_of(x)
+    if width % VECTOR == 0:
+        return x
+    padded = plan.scratch((rows, round_up(width, VECTOR)), x.dtype)
+    total = padded.size // VECTOR
+    parameters = (x, padded, width, divider(ceil_div(width, VECTOR)), total)
+    pad = kernel("matmul/tiled/pad_rows.cu", "pad_rows")
+    plan.launch(pad, ceil_div(total, THREADS), THREADS, *parameters)
+    return padded

@@ -1,0 +1,34 @@
+// More arithmetic on pairs of 16-bit values, for decoding weights.
+#pragma once
+
+#include <common/ptx/convert.cuh>
+
+template <class T>
+DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  constexpr u32 kMinusOnes = 0xBF80BF80;  // sm_80 has an FMA for bf16, but no subtraction
+  u32 difference;
+  if constexpr (kSame<T, f16>) {
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  } else if constexpr (CQ_ARCH >= 90) {
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(kMinusOnes), "r"(a));
+  }
+  return difference;
+}
+
+// One half of a pair, twice. Spelled so, it costs no instruction where pair arithmetic reads it.
+DEVICE u32 both_from(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  u32 twice;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(halves[half]));
+  return twice;
+}
+
+// __byte_perm for a selector whose low four digits are under 8 already, which saves masking it.
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}

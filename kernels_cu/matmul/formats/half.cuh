@@ -1,0 +1,36 @@
+// What decoding needs to know of the two 16-bit types.
+#pragma once
+
+#include <common/types.cuh>
+
+template <class T>
+struct Half {
+  static constexpr int kMantissaBits = kSame<T, bf16> ? 7 : 10;
+  static constexpr int kExponentBias = kSame<T, bf16> ? 127 : 15;
+
+  // The bits of 2^exponent, which must be normal.
+  DEVICE static constexpr u32 power(int exponent) {
+    return (exponent + kExponentBias) << kMantissaBits;
+  }
+
+  // The bits of the number from which the mantissa counts in ones: 128 or 1024.
+  static constexpr u32 kCounting = (kMantissaBits + kExponentBias) << kMantissaBits;
+};
+
+DEVICE constexpr u32 pair_of(u32 half) {
+  return half * 0x00010001;
+}
+
+// For constants: the bits of a float32 that is 0 or normal in T, rounded to T.
+template <class T>
+DEVICE constexpr u32 nearest_half(u32 bits) {
+  constexpr int kDropped = kFloatMantissaBits - Half<T>::kMantissaBits;
+  const u32 magnitude = bits & kMagnitudeBits;
+  const u32 rebiased = magnitude - ((kFloatBias - Half<T>::kExponentBias) << kFloatMantissaBits);
+  return magnitude ? (rebiased + (1 << (kDropped - 1))) >> kDropped | bits >> 31 << 15 : 0;
+}
+
+// For constants: 2^exponent.
+DEVICE constexpr double two_to(int exponent) {
+  return exponent == 0 ? 1.0 : exponent > 0 ? 2 * two_to(exponent - 1) : two_to(exponent + 1) / 2;
+}

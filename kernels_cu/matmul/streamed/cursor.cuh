@@ -1,0 +1,123 @@
+// One lane's way along its rows of W, a chunk of each at a time.
+#pragma once
+
+#include <common/ptx/lines.cuh>
+#include <common/ptx/memory.cuh>
+#include <common/ptx/mma.cuh>
+#include <matmul/formats/weight.cuh>
+
+// Some rows of one expert, in the product's order.
+struct RowRange {
+  int expert;
+  int first;
+  int count;
+};
+
+// A chunk of codes, with the scale and zero point of each span in it.
+template <class W>
+struct Chunk {
+  static constexpr int kSpans = W::kChunkValues > W::kSpan ? W::kChunkValues / W::kSpan : 1;
+  static constexpr int kVectors = W::kChunkValues / kVector;  // of x, that meet it
+  static constexpr int kVectorWords = W::kBits * kVector / 32;
+  static constexpr bool kSharesLoad = W::Scale::Layout::kIsDense && kSpans == 2;
+
+  Words<4> codes;
+  u32 scales[kSharesLoad ? 1 : kSpans];
+  u32 zeros[kSpans];
+
+  DEVICE static int span_of(int vector) { return vector * kSpans / kVectors; }
+
+  DEVICE u32 scale(int span) const {
+    return kSharesLoad ? scales[0] >> 8 * span & 0xFF : scales[span];
+  }
+
+  DEVICE Words<kVectorWords> codes_for(int vector) const {
+    Words<kVectorWords> part;
+#pragma unroll
+    for (int i = 0; i < kVectorWords; ++i) {
+      part.word[i] = codes.word[vector * kVectorWords + i];
+    }
+    return part;
+  }
+};
+
+// kOnce promises that no cache line of W is shared by two steps.
+template <class W, int kRows, bool kOnce>
+struct Cursor {
+  using Stored = typename W::Scale::Stored;
+  using Layout = typename W::Scale::Layout;
+  using Columns = u32[Chunk<W>::kSpans];  // of a chunk's scales
+  static constexpr bool kIsGrid = W::Scale::kHasGroups && !Layout::kIsDense;
+
+  const Words<4>* codes;
+  const Stored* scales;
+  const u8* zeros;
+  Layout layout;
+  u32 chunk_index[kRows];  // from `codes`; ByteRuns need no index of their own
+  u32 scale_row[kRows];    // from `scales` and `zeros`
+  int chunk;
+
+  // `row_of(i)` is this lane's i-th row in the range. Rows past its end repeat the last.
+  template <class RowOf>
+  DEVICE Cursor(const W& weight, RowRange range, int first_chunk, RowOf row_of)
+      : layout(weight.scales.layout), chunk(first_chunk) {
+    const int first = weight.stored_row(range.first);
+    const i64 first_scale = layout.row_start(range.expert, first);
+    codes = weight.row_codes(range.expert, range.first);
+    scales = weight.scales.values + first_scale;
+    if constexpr (W::kHasZeroPoints) zeros = weight.zeros.codes + first_scale;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const int apart = weight.stored_row(min(row_of(i), range.count - 1));
+      chunk_index[i] = u32(apart) * weight.chunks + first_chunk;
+      scale_row[i] = layout.rows_apart(first, first + apart);
+      if constexpr (kIsGrid) pin(scale_row[i]);
+    }
+    // Saves a twelfth of a step's instructions, and some registers.
+    codes = summed_once(codes);
+    if constexpr (W::Scale::kHasGroups) scales = summed_once(scales);
+    if constexpr (W::kHasZeroPoints) zeros = summed_once(zeros);
+  }
+
+  DEVICE void load_scales(Chunk<W>& target, int row, int ahead, const Columns& columns) const {
+    if constexpr (Chunk<W>::kSharesLoad) {
+      target.scales[0] = (reinterpret_cast<const u16*>(scales) + chunk_index[row])[ahead];
+    } else if constexpr (Layout::kIsDense) {
+      constexpr int kSpanChunks = W::kSpan / W::kChunkValues;
+      target.scales[0] = (scales + chunk_index[row] / kSpanChunks)[ahead / kSpanChunks];
+    } else if constexpr (W::Scale::kHasGroups) {
+#pragma unroll
+      for (int span = 0; span < Chunk<W>::kSpans; ++span) {
+        const u32 index = scale_row[row] + columns[span];
+        target.scales[span] = scales[index];
+        if constexpr (W::kHasZeroPoints) target.zeros[span] = zeros[index];
+      }
+    }
+  }
+
+  // If `present`, the chunks that lie `ahead` of the cursor in kCount rows from `first_row`.
+  template <int kCount>
+  DEVICE void load(Chunk<W> (&targets)[kCount], int first_row, int ahead, bool present) const {
+    Columns columns;
+#pragma unroll
+    for (int span = 0; span < Chunk<W>::kSpans; ++span) {
+      columns[span] = layout.column((chunk + ahead) * W::kChunkValues + span * W::kSpan);
+      if constexpr (kIsGrid) pin(columns[span]);  // or each row works it out again
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!present) continue;
+      const Words<4>* source = codes + chunk_index[first_row + i] + ahead;
+      targets[i].codes = kOnce ? load_once(source) : load_with_line(source);
+      load_scales(targets[i], first_row + i, ahead, columns);
+    }
+  }
+
+  DEVICE void advance(int chunks) {
+    chunk += chunks;
+#pragma unroll
+    for (u32& index : chunk_index) {
+      index += chunks;
+    }
+  }
+};

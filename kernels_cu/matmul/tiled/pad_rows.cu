@@ -1,0 +1,15 @@
+// Copies rows of `width` 16-bit values into rows of whole vectors, padded with zeros, since
+// asynchronous copies need rows that start at multiples of 16 bytes.
+//
+// Threads:  one for each vector of `padded`.
+#include <common/ptx/memory.cuh>
+#include <common/vector.cuh>
+
+__global__ void pad_rows(const u16* x, Words<4>* padded, i64 width, Divider vectors, i64 total) {
+  const i64 index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const i64 row = vectors.quotient(index);
+  const i64 column = (index - row * vectors.divisor) * kVector;
+  await_inputs();
+  if (index >= total) return;
+  padded[index] = load_items<4>(x + row * width + column, min(width - column, i64(kVector)), false);
+}

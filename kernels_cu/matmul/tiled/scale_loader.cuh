@@ -1,0 +1,152 @@
+// One warp fetches a stage's scales, whose rows are too ragged for an asynchronous copy, and writes
+// them to shared memory as factors. Outside W, whatever they scale is never stored or meets zeros.
+#pragma once
+
+#include <matmul/tiled/schedule.cuh>
+#include <matmul/tiled/tiling.cuh>
+
+// For ByteRuns. A lane takes two neighbouring rows in every 64, up to four scales in a load.
+template <class C>
+struct ByteScaleLoader {
+  using Factor = typename C::Factor;
+  static constexpr int kPassRows = 2 * kWarp;
+  static constexpr int kPasses = C::kRows / kPassRows;
+  static constexpr int kRowWords = (C::kRowSpans + 3) / 4;
+
+  const typename C::Weight& weight;
+  Corner corner;
+  u32 words[kPasses][2][kRowWords];
+
+  template <class Unit>
+  DEVICE void fetch_in_units() {
+    constexpr int kUnitBytes = sizeof(Unit);
+    const auto& layout = weight.scales.layout;
+    const int first_row = corner.row + 2 * lane_index();
+    const u8* first =
+        weight.scales.values + weight.scale_index(corner.expert, first_row, corner.column);
+    const int spans_left = layout.per_row - layout.column(corner.column);
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i) {
+      const int row = i / 2 * kPassRows + i % 2;
+      const u8* source = first + i64(weight.stored_row(row)) * layout.per_row;
+#pragma unroll
+      for (int span = 0; span < C::kRowSpans; span += kUnitBytes) {
+        u32 bytes = Unit(Factor::kFiller * 0x01010101);
+        if (row < weight.rows - first_row && span < spans_left) {
+          bytes = *reinterpret_cast<const Unit*>(source + span);
+        }
+        u32& word = words[i / 2][i % 2][span / 4];
+        word = span % 4 ? word + (bytes << span % 4 * 8) : bytes;
+      }
+    }
+  }
+
+  DEVICE void fetch() {
+    const u32 misalignment = u32(u64(weight.scales.values)) | weight.scales.layout.per_row;
+    if ((misalignment | C::kRowSpans) % 4 == 0) {
+      fetch_in_units<u32>();
+    } else if (misalignment % 2 == 0) {
+      fetch_in_units<u16>();
+    } else {
+      fetch_in_units<u8>();
+    }
+  }
+
+  // Calls visit(two, pass, span) with the bytes of a lane's two rows, as Factor::of_bytes takes
+  // them.
+  template <class Visit>
+  DEVICE void each_pair(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kPasses * C::kRowSpans; ++i) {
+      const int pass = i / C::kRowSpans, span = i % C::kRowSpans;
+      const u32 even = words[pass][0][span / 4], odd = words[pass][1][span / 4];
+      if constexpr (Factor::kByteGap == 1) {
+        visit(__byte_perm(even, odd, span & 2 ? 0x7362 : 0x5140) >> span % 2 * 16, pass, span);
+      } else {
+        const u32 four = __byte_perm(even, odd, span & 2 ? kHighHalves : kLowHalves);
+        visit(__byte_perm(four, 0, span % 2 ? 0x4341 : 0x4240), pass, span);
+      }
+    }
+  }
+
+  // From the stage's lowest and highest scale.
+  DEVICE Scaling scaling() const {
+    if constexpr (Factor::kAlwaysDirect) {
+      return kDirect;
+    } else {
+      u32 highest = 0, lowest_flipped = 0;
+      each_pair([&](u32 two, int, int) {
+        highest = __vmaxu2(highest, two);
+        lowest_flipped = __vmaxu2(lowest_flipped, two ^ pair_of(0xFF));
+      });
+      const auto most = [](u32 two) {
+        return __reduce_max_sync(kAllLanes, max(two & 0xFF, two >> 16));
+      };
+      return Factor::scaling(Factor::kLowest > 0 ? 0xFF - most(lowest_flipped) : 0, most(highest));
+    }
+  }
+
+  DEVICE Scaling fill(typename C::StageScales& target) {
+    fetch();
+    const Scaling chosen = scaling();
+    const u32 own = target.place(2 * lane_index(), 0);
+    each_pair([&](u32 two, int pass, int span) {
+      target.write(own + target.place(pass * kPassRows, span), {Factor::of_bytes(two, chosen)});
+    });
+    return chosen;
+  }
+};
+
+// For a Grid. Lanes lie along a row's spans, so that a load touches few cache lines, and each takes
+// two neighbouring rows in a pass.
+template <class C>
+struct GridScaleLoader {
+  using Factor = typename C::Factor;
+  using W = typename C::Weight;
+  static constexpr int kPassRows = 2 * kWarp / C::kRowSpans;
+  static constexpr int kPasses = C::kRows / kPassRows;
+  // Passes whose loads are in flight together, as far as a loader's registers go.
+  static constexpr int kBatch = kPasses <= 4 ? kPasses : kPasses % 4 ? 3 : 4;
+  static_assert(kPasses % kBatch == 0);
+
+  const W& weight;
+  Corner corner;
+
+  DEVICE Scaling fill(typename C::StageScales& target) const {
+    const int span = lane_index() % C::kRowSpans, own_row = lane_index() / C::kRowSpans * 2;
+    // Outside W, its last scales stand in: it saves a branch at every load.
+    const int column = min(corner.column + span * C::kSpan, weight.depth() - 1);
+    bool is_direct = true;
+#pragma unroll 1
+    for (int first = own_row; first < C::kRows; first += kBatch * kPassRows) {
+      u32 scales[kBatch][2], zeros[kBatch][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const int row = min(corner.row + first + i / 2 * kPassRows + i % 2, weight.rows - 1);
+        const i64 index = weight.scale_index(corner.expert, row, column);
+        scales[i / 2][i % 2] = weight.scales.fetch(index, weight.row_index(corner.expert, row));
+        zeros[i / 2][i % 2] = weight.zeros.at(index);
+      }
+#pragma unroll
+      for (int pass = 0; pass < kBatch; ++pass) {
+        is_direct &= Factor::is_direct(scales[pass][0]) & Factor::is_direct(scales[pass][1]);
+        target.write(target.place(first + pass * kPassRows, span),
+                     {Factor::of(scales[pass][0], scales[pass][1]),
+                      C::Decode::zeros_of(zeros[pass][0], zeros[pass][1])});
+      }
+    }
+    return Factor::kAlwaysDirect || __all_sync(kAllLanes, is_direct) ? kDirect : kWide;
+  }
+};
+
+template <class C>
+DEVICE void load_scales(typename C::StageScales& target, const typename C::Weight& weight,
+                        Corner corner) {
+  using Scale = typename C::Weight::Scale;
+  if constexpr (Scale::kHasGroups) {
+    using Loader =
+        typename Choose<Scale::Layout::kIsDense, ByteScaleLoader<C>, GridScaleLoader<C>>::Type;
+    const Scaling scaling = Loader{weight, corner}.fill(target);
+    if (!C::Factor::kAlwaysDirect && lane_index() == 0) target.scaling = scaling;
+  }
+}

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <common/ptx/convert.cuh>
+
+template <class T>
+u32 subtract_pairs(u32 a, u32 b) {
+  return pair_of_halves<T>(half_of_pair<T>(a, 0) - half_of_pair<T>(b, 0),
+                           half_of_pair<T>(a, 1) - half_of_pair<T>(b, 1));
+}
+
+inline u32 both_from(u32 pair, int half) {
+  return (pair >> 16 * half & 0xFFFF) * 0x10001;
+}
+
+inline u32 permute(u32 low, u32 high, u32 selector) {
+  if (selector & 0x8888) sim::fail("a selector that asks for a sign");
+  return __byte_perm(low, high, selector);
+}
