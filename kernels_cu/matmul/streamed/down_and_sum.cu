@@ -20,23 +20,13 @@ __global__ void __launch_bounds__(kSlots* S::kWarps* kWarp, kResident)
     return RowRange{expert, first_row, expert == indices.experts ? 0 : S::kRows};
   };
 
-  // The product starts from a guess, so that it need not wait for the index. It is seldom wrong.
-  int guess = uniform(indices.guess_expert_of(pair));
-  prefetch_rows(weight, rows_of(guess), threadIdx.x, S::kWarps * kWarp);
+  prefetch_rows(weight, rows_of(indices.guess_expert_of(pair)), threadIdx.x, S::kWarps * kWarp);
   await_inputs();
-  const int expert = indices.expert_of(pair);
-  const u32 routing_weight = routing_weights.load(pair);
-#pragma unroll 1
-  for (bool is_right = false; !is_right; guess = uniform(expert)) {
-    const RowRange rows = rows_of(guess);
-    const auto start = S::start(weight, rows, hidden, [&](int token) { return token ? -1 : pair; });
-    sums[threadIdx.y].fill(start, weight, rows, Unstaged{}, bias);
-    is_right = guess == expert;
-  }
-  if (threadIdx.x == 0) {
-    slot_weights[threadIdx.y] =
-        expert == indices.experts ? 0.0f : routing_weights.convert(routing_weight);
-  }
+  const float routing_weight = routing_weights.at(pair);
+  const RowRange rows = rows_of(uniform(indices.expert_of(pair)));
+  if (threadIdx.x == 0) slot_weights[threadIdx.y] = rows.count ? routing_weight : 0.0f;
+  const auto start = S::start(weight, rows, hidden, [&](int token) { return token ? -1 : pair; });
+  sums[threadIdx.y].fill(start, weight, rows, Unstaged{}, bias);
   __syncthreads();
 
   const int row = 2 * threadIdx.x;
