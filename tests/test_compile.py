@@ -25,7 +25,7 @@ def test_compiles_cleanly(kernel, architecture):
 
 def test_every_kernel_is_compiled_and_sanitized():
     code = "".join(path.read_text() for path in KERNELS.rglob("*.cu"))
-    defined = set(re.findall(r"__global__[^{]*?\s(?!__)(\w+)\((?:const |\w+\*? \w|\w+<)", code))
+    defined = set(re.findall(r"__global__[^{]*?\s(?!__)(\w+)\(\s*(?:const |\w+\*? \w|\w+<)", code))
     planner = Planner()
     for call in sanitize.all_calls(planner):
         call()
