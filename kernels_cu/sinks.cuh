@@ -7,6 +7,7 @@
 #include <quantize/division.cuh>
 #include <quantize/rounding.cuh>
 #include <quantize/scalers.cuh>
+#include <quantize/zero_points.cuh>
 
 template <class T>
 struct Store : Stateless {
@@ -30,16 +31,12 @@ struct Measure {
 
   template <class T>
   DEVICE void put(State& running, const Piece<T>& piece, Peak) const {
-    u32 peak = piece.values.peak();
+    const u32 peak = piece.values.peak();
     if constexpr (kOneSlot) {
       running = max(running, peak);
     } else {
-      // The first lane speaks for all that share its slot, which is usually the whole warp.
       const i64 slot = slots.of(piece.at);
-      const bool shares = slot == __shfl_sync(kAllLanes, slot, 0);
-      const u32 shared_peak = lanes_max<kWarp>(shares ? peak : 0);
-      if (shares) peak = lane_index() == 0 ? shared_peak : 0;
-      if (peak > 0 && peak > peaks[slot]) atomicMax(peaks + slot, peak);
+      raise_peak(peaks + slot, peak, shares_first_lanes_slot(slot));
     }
   }
 
@@ -64,6 +61,7 @@ struct Quantizer {
   struct Scaled {
     Floats values;
     Scale scale;
+    Element element;
   };
 
   Scaler scaler;
@@ -75,7 +73,7 @@ struct Quantizer {
 
   template <class T>
   DEVICE Scaled scaled(State& state, const Piece<T>& piece, Peak held) const {
-    const Scale scale = scaler.scale(state.scaler, piece, held);
+    const auto scale = scaler.scale(state.scaler, piece, held);
     Floats values;
     if constexpr (Scaler::kDivides && kIsGiven<Scaler>) {
       values = divide_by_given<Element::kHasNan>(piece.values, scale);
@@ -87,7 +85,7 @@ struct Quantizer {
     } else {
       values = piece.values.floats().map([&](float v) { return exact_mul(v, scale.multiplier); });
     }
-    return {values, scale};
+    return {values, scale, element_under(element, scale)};
   }
 };
 
@@ -104,9 +102,8 @@ struct Encode {
 
   template <class T>
   DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
-    const auto [values, scale] = quantizer.scaled(state, piece, held);
-    const auto codes =
-        quantizer.rounding.encode(state.rounding, quantizer.element, values, piece.at);
+    const auto [values, scale, element] = quantizer.scaled(state, piece, held);
+    const auto codes = quantizer.rounding.encode(state.rounding, element, values, piece.at);
     output.store(scale.is_nan ? typename Output::Codes{} : codes, piece.at);
   }
 };
@@ -125,7 +122,7 @@ struct RoundTrip {
   DEVICE Vector<T> decoded(State& state, const Piece<T>& piece, Peak held) const {
     const auto scaled = quantizer.scaled(state, piece, held);
     const Floats elements =
-        quantizer.rounding.round(state.rounding, quantizer.element, scaled.values, piece.at);
+        quantizer.rounding.round(state.rounding, scaled.element, scaled.values, piece.at);
     return Vector<T>::rounded(
         elements.map([&](float element) { return exact_mul(element, scaled.scale.value); }));
   }

@@ -60,6 +60,25 @@ struct StoredScales {
   DEVICE static float decode(u32 stored) { return Encoding::decode(stored); }
 };
 
+// Scales with a zero point beside each.
+template <class Encoding>
+struct StoredScalesAndZeros {
+  StoredScales<Encoding, EachRun> scales;
+  const u8* zero_points;
+
+  DEVICE u32 load(Fragment at) const { return scales.load(at); }
+  DEVICE static float decode(u32 stored) { return Encoding::decode(stored); }
+
+  DEVICE u32 load_zero(Fragment at) const {
+    return at.count > 0 ? zero_points[scales.slots.of(at)] : 0;
+  }
+};
+
+template <class Scales>
+constexpr bool kHasZeros = false;
+template <class Encoding>
+constexpr bool kHasZeros<StoredScalesAndZeros<Encoding>> = true;
+
 // Codes times their scales. `Outer` is nvfp4's tensor scale, or Nothing. It leaves values past a
 // piece's count unspecified, so only Store may follow it.
 template <class T, class Element, class Inner, class Outer>
@@ -72,6 +91,7 @@ struct Decode {
     typename CodeArray<Element::kBits>::Codes codes;
     u32 inner;
     u32 outer;
+    u32 zero;
   };
 
   CodeArray<Element::kBits> codes;
@@ -81,13 +101,19 @@ struct Decode {
   DEVICE Loaded load(Fragment at) const {
     Loaded loaded{codes.load(at), inner.load(at)};
     if constexpr (kTwoLevel) loaded.outer = outer.load(at);
+    if constexpr (kHasZeros<Inner>) loaded.zero = inner.load_zero(at);
     return loaded;
   }
 
   DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
     float scale = Inner::decode(loaded.inner);
     if constexpr (kTwoLevel) scale = exact_mul(scale, Outer::decode(loaded.outer));
-    const Floats elements = Element::decode(loaded.codes);
+    Floats elements;
+    if constexpr (kHasZeros<Inner>) {
+      elements = Element::decode(loaded.codes, loaded.zero);
+    } else {
+      elements = Element::decode(loaded.codes);
+    }
     const Floats values = elements.map([&](float element) { return exact_mul(element, scale); });
     *pieces = {Vector<T>::rounded(values), at};
   }

@@ -24,6 +24,10 @@ QUANTIZERS = [
     {"format": "nvfp4", "scale_rule": "mse"},
     {"format": "nf4", "block": "row"},
     {"format": "nf4", "block": "tensor", "scale": 2.5},
+    {"format": "int4"},
+    {"format": "int4", "block": "row"},
+    {"format": "int4", "block": 32, "symmetric": False},
+    {"format": "int4", "block": 512, "symmetric": False},
 ]
 
 

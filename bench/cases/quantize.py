@@ -25,6 +25,8 @@ QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
     ("nvfp4", {}, 220),
     ("nvfp4", {"scale": 0.003}, 130),
     ("nf4", {}, 130),
+    ("int4", {}, 125),  # 90% of a copy's speed
+    ("int4", {"symmetric": False}, 125),
     *(
         (name, options, 143 if options else 235)
         for name in ("fp8_e4m3", "int8")
@@ -33,6 +35,8 @@ QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
     ("mxfp8", {"axis": 0}, 160),
     ("mxfp4", {"axis": 0}, None),
     ("int8", {"block": "row", "axis": 0}, None),
+    ("int4", {"block": "row"}, None),
+    ("int4", {"block": "row", "symmetric": False}, None),
     ("mxfp8_e5m2", {}, None),
     ("fp8_e5m2", {"scale": 0.001}, None),
     ("nvfp4", {"block": (16, 16)}, None),
@@ -40,7 +44,7 @@ QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
     ("nvfp4", {"scale_rule": "mse"}, None),
     ("mxfp4", {"rounding": "stochastic", "seed": 1}, None),
 ]
-DEQUANTIZE_TARGETS = {"mxfp4": 124, "nf4": 125}
+DEQUANTIZE_TARGETS = {"mxfp4": 124, "nf4": 125, "int4": 125}
 
 
 def sample(shape: Shape, dtype: DType) -> Array:
@@ -57,6 +61,8 @@ def stored_bytes(quantizer: cq.Quantizer, shape: Shape, dtype: DType = BFLOAT16)
 def _reads(quantizer: cq.Quantizer) -> int:
     whole_columns = quantizer.block == "row" and quantizer.axis == 0
     one_scale = quantizer.block == "tensor" or quantizer.format == "nvfp4" or whole_columns
+    if quantizer.block == "row" and not quantizer.symmetric:
+        return 2
     return 2 if one_scale and quantizer.scale is None and not quantizer.row_scaled else 1
 
 
@@ -89,7 +95,7 @@ def encoding(
         partial(_check_encoding, quantizer),
         _reads(quantizer) * size + written,
         target=target,
-        peers=quantize_peers.encoders(quantizer) if target else {},
+        peers=quantize_peers.encoders(quantizer) if target and name != "int4" else {},
     )
 
 
@@ -110,7 +116,7 @@ def decoding(
         _check_decoding,
         stored_bytes(quantizer, shape, dtype) + prod(shape) * dtype.itemsize,
         target=target,
-        peers=quantize_peers.DECODERS[name] if target else {},
+        peers=quantize_peers.DECODERS.get(name, {}) if target else {},
     )
 
 
@@ -130,6 +136,7 @@ def cases() -> Iterator[Case]:
         yield encoding(cq.quantize, name, options, target)
     for name in FORMATS:
         yield decoding(name, {})
+    yield decoding("int4", {"symmetric": False})
     yield decoding("fp8_e4m3", {"block": (128, 128)})
     yield decoding("mxfp8", {"axis": 0})
     for dtype in (FLOAT16, FLOAT32):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from math import prod
 from typing import TypeAlias
 
-from cuquant.core.arrays import UINT32, Spec, ceil_div, next_power_of_two
+from cuquant.core.arrays import Spec, ceil_div, next_power_of_two
 from cuquant.core.checks import axis_index
 from cuquant.cuda import copy, drivers, sinks, slots
 from cuquant.cuda.drivers import PATCH_ROWS, VECTOR, WARP_VALUES, Source
-from cuquant.cuda.params import Buffer, Struct, struct
+from cuquant.cuda.params import Buffer, Struct
 from cuquant.cuda.plan import Plan, matrix_of
 from cuquant.cuda.sinks import Quantization
 
@@ -68,8 +68,8 @@ def warp_sink(plan: Plan, target: Quantization) -> tuple[Struct, int] | None:
     if length > WARP_VALUES:
         return None
     lanes = next_power_of_two(ceil_div(length, VECTOR))
-    scope = sinks.in_lanes(lanes, ceil_div(target.width, length))
-    return sinks.sink(plan, target, sinks.local_scaler(target, scope)), lanes
+    scaler = sinks.scaler_in_lanes(target, lanes, ceil_div(target.width, length))
+    return sinks.sink(plan, target, scaler), lanes
 
 
 def _emit_unfused(plan: Plan, source: Source, target: Quantization) -> None:
@@ -105,6 +105,10 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
         flat = flat or (widest == "row" and target.width == lanes * VECTOR)
         return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
 
+    if not target.recipe.scheme.symmetric:  # drivers that hold a block find only its peak
+        sink = sinks.sink(plan, target, _wide_scaler(plan, source, target))
+        return drivers.stream(plan, source, sink, flat=flat)
+
     held = sinks.local_scaler(target, sinks.HELD)
     if isinstance(block, tuple) and source.spec.size:
         scaler = held if widest == block else _wide_scaler(plan, source, target, groups)
@@ -139,14 +143,14 @@ def _wide_scaler(
         return sinks.known_scaler(plan, target)
     shape, scheme, widest = target.spec.shape, target.recipe.scheme, target.widest_block
     parts = scheme.parts(shape, target.groups.spec if target.groups else None, target.spec.dtype)
-    peaks = plan.zeros(((parts.tensor_scale or parts.scales).size + 1,), UINT32)
+    count = (parts.tensor_scale or parts.scales).size
     each = slots.of_block(widest, scheme.moved(shape), groups)
-    measure = struct("Measure", each, peaks=peaks, slots=each)
+    measure, scaler = sinks.two_passes(plan, target, count, each)
     if split is None or widest == "tensor":
         drivers.stream(plan, source, measure, flat=widest == "tensor", backwards=True)
     else:
         drivers.transpose(plan, source, measure, split)
-    return sinks.measured_scaler(target, peaks, each)
+    return scaler
 
 
 def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) -> None:

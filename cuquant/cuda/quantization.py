@@ -9,15 +9,11 @@ from cuquant.core.formats import FORMATS
 from cuquant.core.options import Decoding, Recipe
 from cuquant.cuda import drivers, sinks, slots
 from cuquant.cuda.fusion import Target, emit
-from cuquant.cuda.params import Buffer, Struct, divider, struct
+from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
 from cuquant.cuda.plan import Plan, kernel
 
 SWIZZLE_THREADS = 256
-_SCALE_ENCODINGS = {
-    "float8_e8m0fnu": "E8M0Scale",
-    "float8_e4m3fn": "E4M3Scale",
-    None: "Float32Scale",
-}
+_BYTE_ENCODINGS = {"float8_e8m0fnu": "E8M0Scale", "float8_e4m3fn": "E4M3Scale"}
 
 
 def pass_through(plan: Plan, options: None, x: Buffer, target: Target) -> None:
@@ -48,8 +44,11 @@ def dequantize(
     format, moved, block = FORMATS[scheme.format], scheme.moved(shape), scheme.block
     groups = None if counts is None else slots.find_groups(plan, counts, moved[0])
 
-    encoding = _SCALE_ENCODINGS[format.scaling.byte_type]
+    byte_type = format.scaling.byte_type
+    encoding = _BYTE_ENCODINGS[byte_type] if byte_type else instance("FloatScale", scales.dtype)
     inner = _stored(plan, encoding, scales, slots.of_block(block, moved, groups))
+    if zero_points is not None:
+        inner = struct("StoredScalesAndZeros", encoding, scales=inner, zero_points=zero_points)
     outer = struct("Nothing")
     if tensor_scale is not None:
         each = slots.of_block("row" if scheme.row_scaled else "tensor", moved, groups)

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuquant.core.arrays import Spec, ceil_div
+from cuquant.core.arrays import UINT32, Spec, ceil_div
 from cuquant.core.formats import (
     E2M1,
     E4M3,
     FORMATS,
     FP8_SCALING,
+    INT4_SCALING,
+    INT4_ZERO,
     INT8_SCALING,
+    INTEGER4,
     INTEGER8,
     MX_SCALING,
     NF4_SCALING,
@@ -68,13 +71,38 @@ class Quantization:
         return self.scale is None and self.multiplier is None
 
 
-def in_lanes(lanes: int, per_row: int) -> Struct:
+def _in_lanes(lanes: int, per_row: int) -> Struct:
     return struct("InLanes", lanes, per_row=per_row)
+
+
+def scaler_in_lanes(target: Quantization, lanes: int, per_row: int) -> Struct:
+    """The scaler of blocks that each lie in `lanes` neighbouring lanes."""
+    scope = _in_lanes(lanes, per_row)
+    if target.recipe.scheme.symmetric:
+        return local_scaler(target, scope)
+    rule = _zero_point_rule(target)
+    return struct("LocalWithZeros", target.spec.dtype, lanes, rule=rule, scope=scope)
 
 
 def local_scaler(target: Quantization, scope: Struct) -> Struct:
     rule = _rule(target)
     return struct("Local", rule, scope, scales=target.widest_scales, rule=rule, scope=scope)
+
+
+def two_passes(
+    plan: Plan, target: Quantization, count: int, slots: Struct
+) -> tuple[Struct, Struct]:
+    """The sink of a first pass that measures `count` blocks, and the scaler of the second."""
+    if target.recipe.scheme.symmetric:
+        peaks = plan.zeros((count + 1,), UINT32)
+        measure = struct("Measure", slots, peaks=peaks, slots=slots)
+        return measure, measured_scaler(target, peaks, slots)
+    reaches = plan.zeros((count + 1, 2), UINT32)
+    rule, dtype = _zero_point_rule(target), target.spec.dtype
+    return (
+        struct("MeasureReach", reaches=reaches, slots=slots),
+        struct("MeasuredWithZeros", dtype, rule=rule, count=count, reaches=reaches, slots=slots),
+    )
 
 
 def measured_scaler(target: Quantization, peaks: Buffer, slots: Struct) -> Struct:
@@ -108,7 +136,7 @@ def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
     recipe, element = target.recipe, target.format.element
     if target.format.scaling.has_tensor_scale:
         block = recipe.scheme.block
-        scope = in_lanes(2, ceil_div(target.width, block)) if isinstance(block, int) else HELD
+        scope = _in_lanes(2, ceil_div(target.width, block)) if isinstance(block, int) else HELD
         searches = recipe.scale_rule == "mse"
         scaler = struct(
             "TwoLevel",
@@ -123,8 +151,7 @@ def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
     rounding = struct("Nearest")
     if target.seed is not None:
         rounding = struct("Stochastic", target.seed.dtype, seed=plan.scalar(target.seed))
-    limits = {"lowest": float(recipe.qmin), "highest": float(recipe.qmax)}
-    encoder = struct(element.name, **limits) if element is INTEGER8 else struct(element.name)
+    encoder = _encoder(element, recipe)
     quantizer = struct(
         "Quantizer", encoder, scaler, rounding, scaler=scaler, rounding=rounding, element=encoder
     )
@@ -139,6 +166,19 @@ def code_array(element: Element, data: Buffer, width: int) -> Struct:
     return struct(
         "CodeArray", element.bits, bytes=data, row_bytes=ceil_div(width * element.bits, 8)
     )
+
+
+def _encoder(element: Element, recipe: Recipe) -> Struct:
+    if element is INTEGER8:
+        return struct(element.name, lowest=float(recipe.qmin), highest=float(recipe.qmax))
+    if element is INTEGER4:
+        return struct(element.name, zero=np.uint32(INT4_ZERO))
+    return struct(element.name)
+
+
+def _zero_point_rule(target: Quantization) -> Struct:
+    parts, dtype = target.parts, target.spec.dtype
+    return struct("ZeroPointRule", dtype, scales=parts.scales, zero_points=parts.zero_points)
 
 
 def _rule(target: Quantization) -> Struct:
@@ -163,6 +203,7 @@ def _reciprocal_rule(recipe: Recipe, largest: float) -> Struct:
 # The rule of each widest scale.
 _RULES: dict[Scaling, Callable[[Quantization], Struct]] = {
     INT8_SCALING: lambda target: struct("Int8Rule", highest=float(target.recipe.qmax)),
+    INT4_SCALING: lambda target: struct("Int4Rule", target.spec.dtype),
     FP8_SCALING: lambda target: _reciprocal_rule(target.recipe, target.format.element.largest),
     MX_SCALING: _mx_rule,
     NVFP4_SCALING: lambda target: _reciprocal_rule(target.recipe, E2M1.largest * E4M3.largest),

@@ -28,6 +28,7 @@ from cuquant.quantized.quantizer import as_counts
 from cuquant.reference import elements
 
 _NAME = "QuantizedArray"
+_HIGHEST_CODE = 15
 
 
 def is_gpt_oss_blocks(data: Shape, scales: Shape) -> bool:
@@ -102,7 +103,7 @@ class QuantizedArray(Operators):
         if tensor_scale is not None:
             tensor_scale = _as_part("tensor_scale", tensor_scale, FLOAT32)
         if zero_points is not None:
-            zero_points = _as_part("zero_points", zero_points, UINT8)
+            zero_points = _as_zero_points(zero_points)
         stored = spec_of(data).shape
         packed = found.element.bits == 4 and groups is None  # a group a row would look alike
         if packed and is_gpt_oss_blocks(stored, spec_of(scales).shape):
@@ -253,6 +254,18 @@ def _as_part(name: str, value: Any, dtype: DType, float_type: str | None = None)
                 f"if its bytes are right, view them as {dtype}"
             )
     return codes
+
+
+def _as_zero_points(value: Any) -> Array:
+    """Their range is checked where that needs no copy, and so no wait for a GPU."""
+    array = _as_part("zero_points", value, UINT8)
+    is_readable = not is_compiling() and isinstance(array, np.ndarray) and array.dtype == UINT8
+    if is_readable and array.max(initial=0) > _HIGHEST_CODE:
+        raise ValueError(
+            f"{_NAME}: zero_points must be from 0 to {_HIGHEST_CODE}, one to a byte, "
+            f"and one is {array.max()}"
+        )
+    return array
 
 
 @cache

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <quantize/elements.cuh>
+#include <quantize/int4.cuh>
 
 struct Nearest {
   using State = Nothing;

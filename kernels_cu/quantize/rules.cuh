@@ -1,7 +1,9 @@
 // Scale rules: from the largest magnitude under a scale, as float32 bits, to the scale.
 #pragma once
 
+#include <common/ptx/special.cuh>
 #include <quantize/elements.cuh>
+#include <quantize/int4.cuh>
 
 struct Scale {
   float multiplier;  // on the way in
@@ -24,11 +26,35 @@ DEVICE float capped_reciprocal(float value) {
   return exact_min(exact_reciprocal(value), kFloatMax);
 }
 
+// exact_reciprocal without its branch, for a value that is far from overflow and underflow.
+DEVICE float moderate_reciprocal(float value) {
+  const float estimate = fast_reciprocal(value);
+  return fmaf(fmaf(-value, estimate, 1.0f), estimate, estimate);
+}
+
 // How stored scales decode.
-struct Float32Scale {
-  using Stored = u32;
-  DEVICE static float decode(u32 stored) { return float_of(stored); }
+template <class T>
+struct FloatScale {
+  using Stored = typename Vector<T>::Item;
+
+  DEVICE static float decode(u32 stored) {
+    if constexpr (kSame<T, float>) {
+      return float_of(stored);
+    } else {
+      return first_of_pair<T>(stored);
+    }
+  }
+
+  DEVICE static u32 encode(float value) {
+    if constexpr (kSame<T, float>) {
+      return bits_of(value);
+    } else {
+      return pack_pair<T>(value, 0.0f);
+    }
+  }
 };
+
+using Float32Scale = FloatScale<float>;
 
 struct E8M0Scale {
   using Stored = u8;
@@ -54,6 +80,26 @@ struct Int8Rule : Float32Scale {
     const float quotient = exact_div(float_of(peak), highest);
     const float value = bits_of(quotient) == 0 ? 1.0f : quotient;
     return float_scale(exact_reciprocal(value), value, peak);
+  }
+};
+
+// int4's scale: the step between two codes, rounded to T, and 1 if that is 0. Its multiplier is
+// for divide_by_computed, which uses it only if the scale is moderate.
+template <class T>
+DEVICE Scale rounded_scale(float step, u32 peak) {
+  const bool is_nan = peak >= kInfinityBits;
+  const u32 rounded = FloatScale<T>::encode(is_nan ? float_of(kNanBits) : step);
+  const u32 stored = rounded == 0 ? FloatScale<T>::encode(1.0f) : rounded;
+  const float value = FloatScale<T>::decode(stored);
+  return {moderate_reciprocal(value), value, stored, is_nan};
+}
+
+template <class T>
+struct Int4Rule : FloatScale<T> {
+  static constexpr bool kDivides = true;
+
+  DEVICE Scale scale(u32 peak) const {
+    return rounded_scale<T>(exact_div(float_of(peak), Int4::kSteps / 2), peak);
   }
 };
 

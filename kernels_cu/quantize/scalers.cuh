@@ -21,12 +21,15 @@ template <int kLanes>
 struct InLanes {
   i64 per_row;
 
+  DEVICE i64 slot(Fragment at) const {
+    return at.row * per_row + i64(u64(at.column) / (kLanes * kVector));
+  }
+
+  DEVICE static bool stores(Fragment at) { return at.count > 0 && lane_index() % kLanes == 0; }
+
   template <class T>
   DEVICE Peak peak(const Piece<T>& piece, Peak) const {
-    const Fragment at = piece.at;
-    return {lanes_max<kLanes>(piece.values.peak()),
-            at.row * per_row + i64(u64(at.column) / (kLanes * kVector)),
-            at.count > 0 && lane_index() % kLanes == 0};
+    return {lanes_max<kLanes>(piece.values.peak()), slot(piece.at), stores(piece.at)};
   }
 };
 
@@ -64,13 +67,25 @@ struct Local : Stateless {
 
 // Shares `count` slots out over the whole grid, so that those with no values are stored too.
 template <class Function>
-DEVICE void store_every_slot(u32* scales, i64 count, Function stored) {
+DEVICE void for_every_slot(const void* scales, i64 count, Function store) {
   const i64 threads = blockDim.x * blockDim.y;
   const i64 first = blockIdx.x * threads + threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll 1
   for (i64 slot = first; scales && slot < count; slot += gridDim.x * threads) {
-    scales[slot] = stored(slot);
+    store(slot);
   }
+}
+
+DEVICE bool shares_first_lanes_slot(i64 slot) {
+  return slot == __shfl_sync(kAllLanes, slot, 0);
+}
+
+// A first pass's `*peak = max(*peak, magnitude)`, by whole warps. To spare atomics, the first lane
+// acts for every lane that `shares` its slot, which is usually the whole warp.
+DEVICE void raise_peak(u32* peak, u32 magnitude, bool shares) {
+  const u32 shared_magnitude = lanes_max<kWarp>(shares ? magnitude : 0);
+  if (shares) magnitude = lane_index() == 0 ? shared_magnitude : 0;
+  if (magnitude > 0 && magnitude > *peak) atomicMax(peak, magnitude);
 }
 
 // Scales computed from the peaks of an earlier pass. `peaks` ends with a zero, for padding rows.
@@ -80,7 +95,7 @@ struct Measured {
   static constexpr bool kDivides = Rule::kDivides;
   static constexpr bool kOneScale = kSame<Slots, WholeTensor>;
 
-  u32* scales;
+  typename Rule::Stored* scales;
   i64 count;
   const u32* peaks;
   Rule rule;
@@ -94,7 +109,7 @@ struct Measured {
   }
 
   DEVICE void end(State) const {
-    store_every_slot(scales, count, [&](i64 slot) { return rule.scale(peaks[slot]).stored; });
+    for_every_slot(scales, count, [&](i64 slot) { scales[slot] = rule.scale(peaks[slot]).stored; });
   }
 };
 
@@ -119,7 +134,7 @@ struct Given {
   }
 
   DEVICE void end(State only) const {
-    store_every_slot(scales, count, [&](i64) { return only.stored; });
+    for_every_slot(scales, count, [&](i64 slot) { scales[slot] = only.stored; });
   }
 };
 
@@ -161,7 +176,8 @@ struct Delayed {
   DEVICE void end(State state) const {
     const u32 peak = team_max(state.peak);
     if (threadIdx.x == 0) atomicMax(history, peak);
-    store_every_slot(scales, 1, [&](i64) { return bits_of(exact_reciprocal(state.multiplier)); });
+    for_every_slot(scales, 1,
+                   [&](i64 slot) { scales[slot] = bits_of(exact_reciprocal(state.multiplier)); });
   }
 };
 

@@ -4,7 +4,7 @@ import cuquant as cq
 from tests.helpers import DTYPES, pairwise
 from tests.variants import ARCHITECTURES
 
-# One quantizer for each family of scale rule and each scaler.
+# One quantizer for each scale rule and each scaler.
 _QUANTIZERS = [
     {"format": "mxfp4"},
     {"format": "mxfp8_e5m2", "rounding": "stochastic", "seed": 1},
@@ -15,6 +15,9 @@ _QUANTIZERS = [
     {"format": "nvfp4", "scale_rule": "mse"},
     {"format": "nvfp4", "row_scaled": True},
     {"format": "nf4"},
+    {"format": "int4", "block": "row"},
+    {"format": "int4", "symmetric": False},
+    {"format": "int4", "block": 1024, "symmetric": False},
     "delayed",
 ]
 CASES = pairwise(

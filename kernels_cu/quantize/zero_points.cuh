@@ -1,0 +1,131 @@
+// int4 with zero points, whose codes span the values under a scale from the lowest to the highest.
+// Its scalers measure how far those reach on each side of zero, where others need only a peak.
+#pragma once
+
+#include <quantize/division.cuh>
+#include <quantize/scalers.cuh>
+
+// The largest magnitudes of the positive and of the negative values, as float32 bits.
+struct Reach {
+  u32 above;
+  u32 below;
+};
+
+// Over each aligned run of kLanes lanes. As unsigned integers, negative floats are the largest, in
+// order of magnitude, with NaN on top. Flipping the signs does the same for positive ones.
+template <int kLanes, class T>
+DEVICE Reach reach_in_lanes(const Vector<T>& values) {
+  constexpr bool kWide = Vector<T>::kWide;
+  constexpr u32 kSigns = kWide ? kSignBit : 0x80008000;
+  const auto larger = [](u32 a, u32 b) { return kWide ? max(a, b) : __vmaxu2(a, b); };
+  u32 above = kSigns, below = kSigns;
+#pragma unroll
+  for (const u32 word : values.bits.word) {
+    above = larger(above, word ^ kSigns);
+    below = larger(below, word);
+  }
+  if constexpr (kWide) {
+    return {lanes_max<kLanes>(above) ^ kSigns, lanes_max<kLanes>(below) ^ kSigns};
+  } else {
+    // The two 16-bit sides share a word, and so a shuffle.
+    u32 sides =
+        larger(__byte_perm(above, below, kLowHalves), __byte_perm(above, below, kHighHalves));
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      sides = larger(sides, __shfl_xor_sync(kAllLanes, sides, distance));
+    }
+    return {bits_of(first_of_pair<T>(sides ^ kSigns)), bits_of(second_of_pair<T>(sides ^ kSigns))};
+  }
+}
+
+struct ScaleAndZero : Scale {
+  u32 zero;
+};
+
+// The element that encodes values under a scale.
+template <class Element>
+DEVICE Element element_under(const Element& element, Scale) {
+  return element;
+}
+
+DEVICE Int4 element_under(const Int4&, ScaleAndZero scale) {
+  return {scale.zero};
+}
+
+// A true division by 15 of any finite value, with no branch. The remainder is exact, and a whole
+// number of fifteenths is never near a tie.
+DEVICE float per_step(float span) {
+  const float estimate = exact_mul(span, 1 / Int4::kSteps);
+  return exact_fma(exact_fma(estimate, -Int4::kSteps, span), 1 / Int4::kSteps, estimate);
+}
+
+// The rule, and where its results go. A null `scales` stores nothing.
+template <class T>
+struct ZeroPointRule {
+  typename FloatScale<T>::Stored* scales;
+  u8* zero_points;
+
+  DEVICE static ScaleAndZero scale(Reach reach) {
+    const float above = float_of(reach.above), below = float_of(reach.below);
+    const float step = exact_add(per_step(above), per_step(below));
+    const Scale scale = rounded_scale<T>(step, max(reach.above, reach.below));
+    const float steps_below = fminf(divide_by_computed({below}, scale)[0], Int4::kSteps);
+    const u32 zero = bits_of(steps_below + kIntegerInLowBits) - bits_of(kIntegerInLowBits);
+    return {scale, scale.is_nan ? 0 : zero};
+  }
+
+  DEVICE void store(i64 slot, ScaleAndZero scale) const {
+    scales[slot] = scale.stored;
+    zero_points[slot] = scale.zero;
+  }
+};
+
+// The scaler of blocks that lie in kLanes neighbouring lanes.
+template <class T, int kLanes>
+struct LocalWithZeros : Stateless {
+  static constexpr bool kDivides = true;
+
+  ZeroPointRule<T> rule;
+  InLanes<kLanes> scope;
+
+  DEVICE ScaleAndZero scale(State, const Piece<T>& piece, Peak) const {
+    const ScaleAndZero scale = rule.scale(reach_in_lanes<kLanes>(piece.values));
+    if (rule.scales && scope.stores(piece.at)) rule.store(scope.slot(piece.at), scale);
+    return scale;
+  }
+};
+
+// The sink of a first pass, for longer blocks. `reaches` start as zeros.
+struct MeasureReach : Stateless {
+  Reach* reaches;
+  EachRun slots;
+
+  template <class T>
+  DEVICE void put(State, const Piece<T>& piece, Peak) const {
+    const Reach reach = reach_in_lanes<1>(piece.values);
+    const i64 slot = slots.of(piece.at);
+    const bool shares = shares_first_lanes_slot(slot);
+    raise_peak(&reaches[slot].above, reach.above, shares);
+    raise_peak(&reaches[slot].below, reach.below, shares);
+  }
+};
+
+// The scaler of the second pass. `reaches` has one more than `count`, for empty fragments.
+template <class T>
+struct MeasuredWithZeros : Stateless {
+  static constexpr bool kDivides = true;
+
+  ZeroPointRule<T> rule;
+  i64 count;
+  const Reach* reaches;
+  EachRun slots;
+
+  DEVICE ScaleAndZero scale(State, const Piece<T>& piece, Peak) const {
+    return rule.scale(reaches[piece.at.count > 0 ? slots.of(piece.at) : count]);
+  }
+
+  DEVICE void end(State) const {
+    for_every_slot(rule.scales, count,
+                   [&](i64 slot) { rule.store(slot, rule.scale(reaches[slot])); });
+  }
+};
