@@ -73,7 +73,7 @@ def factors(name, x, grad=None, interleave=0, row_scale=None, limit=7.0, linear_
     if grad is not None:
         size *= grad.astype(FLOAT64)
     if row_scale is not None:
-        size *= row_scale.astype(FLOAT64)[..., None]
+        size = size * row_scale.astype(FLOAT64)[..., None]
     if name in PLAIN:
         return np.abs(size)
     a, b = side_columns(x.shape[-1], interleave)

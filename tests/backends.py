@@ -40,10 +40,15 @@ class Backend:
         memory = allocate(offset + high, NAN_BYTE)
         values = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
         values[...] = array
-        return self._upload(values, memory, offset)
+        return self.view(self.upload(memory), values, offset)
 
-    def _upload(self, values, memory, offset):
-        return values
+    def upload(self, memory):
+        """Aligned bytes, on this back end."""
+        return memory
+
+    def view(self, memory, like, offset):
+        """An array over bytes that were uploaded, with the shape, dtype and strides of `like`."""
+        return np.ndarray(like.shape, like.dtype, memory, offset, like.strides)
 
     @contextmanager
     def active(self):
@@ -57,8 +62,11 @@ class Simulator(Backend):
     def __init__(self, device):
         self.device = device
 
-    def _upload(self, values, memory, offset):
-        return SimulatedArray(values, SIMULATED.number_of(self.device))
+    def upload(self, memory):
+        return SimulatedArray(memory, SIMULATED.number_of(self.device))
+
+    def view(self, memory, like, offset):
+        return SimulatedArray(super().view(memory.values, like, offset), memory.device)
 
     def dirty(self, byte):
         SIMULATED.stale_byte = byte
@@ -78,11 +86,15 @@ class Gpu(Backend):
 
         return self._pretend or open_gpu(0).device
 
-    def _upload(self, values, memory, offset):
+    def upload(self, memory):
         import cupy
 
-        pointer = cupy.asarray(memory).data + offset
-        return cupy.ndarray(values.shape, values.dtype, pointer, values.strides)
+        return cupy.asarray(memory)
+
+    def view(self, memory, like, offset):
+        import cupy
+
+        return cupy.ndarray(like.shape, like.dtype, memory.data + offset, like.strides)
 
     @contextmanager
     def active(self):

@@ -66,11 +66,17 @@ class SimulatedArray:
     def __getitem__(self, key):
         return self._view(self.values[key])
 
+    def __repr__(self):
+        return f"simulated {self.values!r}"
+
     def __len__(self):
         return len(self.values)
 
     def reshape(self, *shape):
         return self._view(self.values.reshape(*shape))
+
+    def swapaxes(self, first, second):
+        return self._view(self.values.swapaxes(first, second))
 
     def view(self, dtype):
         return self._view(self.values.view(dtype))

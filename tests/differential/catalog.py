@@ -1,0 +1,86 @@
+"""Which op and which kind of GPU each case has, and how one case is run."""
+
+import traceback
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.backends import BACKENDS
+from tests.differential import activations, memory, products, quantizers, transforms
+from tests.differential.case import FAMILY, MARGIN, Case
+
+# The families of each op in a round. Products have few, since their kernels compile slowly.
+SHARES = {
+    quantizers.quantize: 5,
+    quantizers.fake_quantize: 3,
+    quantizers.dequantize: 3,
+    quantizers.prune: 1,
+    quantizers.swizzle_scales: 1,
+    activations.activation: 6,
+    activations.activation_backward: 5,
+    transforms.softmax: 3,
+    transforms.softmax_backward: 1,
+    transforms.softmax_columns: 2,
+    transforms.hadamard: 4,
+    products.linear: 3,
+    products.moe_linear: 2,
+    products.moe: 2,
+    products.expert_gradients: 1,
+}
+ROUND = [check for turn in range(max(SHARES.values())) for check in SHARES if turn < SHARES[check]]
+OPS = [check.__name__ for check in SHARES]
+
+
+def op_of(number):
+    return ROUND[number // FAMILY % len(ROUND)].__name__
+
+
+@dataclass(frozen=True)
+class Run:
+    backend: str  # "gpu", "simulator", or "reference", which checks the checks
+    seed: int = 0
+    larger: int = 1
+    has_pool: bool = True
+
+    def failure(self, number):
+        """None if the case passes, or else a report with the command that repeats it."""
+        rounds, place = divmod(number // FAMILY, len(ROUND))
+        check = ROUND[place]
+        turn = rounds * SHARES[check] + ROUND[:place].count(check)
+        case = Case(self.seed, number, turn, self.larger, MARGIN if self.has_pool else 0)
+        case.backend = backend = self._backend_of(case)
+        try:
+            with (
+                backend.active(),
+                self._memory(backend, case.stale_byte),
+                np.errstate(all="ignore"),
+            ):
+                check(case)
+        except Exception:
+            lines = [f"on {getattr(backend, 'device', 'the host')}", *case.calls]
+            return self.report(number, "\n".join([*lines, traceback.format_exc(limit=-3)]))
+        return None
+
+    def report(self, number, details):
+        command = f"python -m tests.differential --on {self.backend} --seed {self.seed}"
+        command += f" --larger {self.larger}" * (self.larger != 1) + " --no-pool" * (
+            not self.has_pool
+        )
+        return f"{op_of(number)} failed: {command} --case {number}\n{details}"
+
+    def _backend_of(self, case):
+        backend = BACKENDS[self.backend]
+        size = case.family.weighted({"whole": 65, "portable": 25, "slice": 10})
+        if self.backend == "reference" or size == "whole":
+            return backend
+        if size == "portable":
+            return BACKENDS[f"small-{self.backend}"]
+        cluster = min(backend.device.largest_cluster, case.family.among(1, 2, 3, 4))
+        return type(backend)(backend.device._replace(multiprocessors=16, largest_cluster=cluster))
+
+    def _memory(self, backend, stale_byte):
+        if backend.is_gpu:
+            return (memory.among_canaries if self.has_pool else memory.without_a_pool)(stale_byte)
+        backend.dirty(stale_byte)
+        return nullcontext()

@@ -1,0 +1,215 @@
+"""Products with quantized weights, against float64, and the sums in their gradients."""
+
+import itertools
+
+import numpy as np
+
+import cuquant as cq
+from cuquant.core.arrays import FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT32, Spec, round_up
+from cuquant.core.formats import FORMATS
+from cuquant.interop import call
+from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
+from cuquant.reference.elements import round_once
+from tests.activations import GATED, factors, side_columns, textbook
+from tests.backends import BACKENDS
+from tests.differential.activations import draw_gate_options
+from tests.differential.weights import Weights, assert_product, product
+from tests.helpers import DTYPES, HALF_DTYPES, assert_within
+
+FORMATS_ON_KERNELS = ("mxfp4",)
+GATES_ON_KERNELS = ("clamped_swiglu",)
+
+WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**22: 0.05}  # values
+WORK_PER_WEIGHT = 2**22  # multiplications, if that leaves room for a few tokens
+DEPTH_UNIT = 32
+MOST_TOKENS = 600
+MOST_EXPERTS = 1024
+
+
+def _is_on_host(case):
+    return case.backend is BACKENDS["reference"]
+
+
+def _weights(case):
+    return Weights(case, case.in_turn(FORMATS if _is_on_host(case) else FORMATS_ON_KERNELS))
+
+
+def _draw_sizes(case, experts=1):
+    """Rows of x, and the outputs and depth of a weight."""
+    draws, budget = case.draws, case.budget(WEIGHT_BUDGETS)
+    units = max(budget // max(experts, 1) // DEPTH_UNIT, 1)
+    outputs, depth = draws.shape(2, units, draws.randrange(2))
+    outputs = round_up(outputs, draws.among(1, 1, 8, 16, 128) if units >= 128 * depth else 1)
+    depth = min(depth, 512) * DEPTH_UNIT
+    most = max(case.larger * WORK_PER_WEIGHT // max(outputs * depth, 1), 16)
+    return draws.length(min(most, draws.among(17, 70, MOST_TOKENS))), outputs, depth
+
+
+def _draw_bias(case, shape):
+    dtype = case.family.choice(DTYPES)
+    return case.draws.normal(shape, dtype) if case.family.chance(0.5) else None
+
+
+def linear(case):
+    family, draws, weights = case.family, case.draws, _weights(case)
+    dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
+    result_dtype = family.among(dtype, FLOAT32)
+    rows, outputs, depth = _draw_sizes(case)
+    weight = weights.draw((outputs, depth))
+    matrix = weight.values if transpose else weight.values.T
+    batch = draws.divisor(rows)
+    leading = draws.among((rows,), (batch, rows // batch), () if rows == 1 else (rows,))
+    x, bias = draws.normal((*leading, len(matrix)), dtype), _draw_bias(case, matrix.shape[1:])
+    want, bound = product(x, matrix, bias, weight.rounding(dtype), weight.is_tame)
+
+    placed, options = weights.put(weight), {"dtype": result_dtype}
+    function, operands = cq.linear, (case.put(x), placed, case.put(bias))
+    if bias is not None or draws.chance(0.4):
+        options["transpose"] = transpose
+    elif draws.chance(0.5):
+        function, operands = cq.matmul, (operands[0], placed if transpose else placed.T)
+    else:
+        x, want, bound = (
+            each.swapaxes(-1, -2) if x.ndim > 1 else each for each in (x, want, bound)
+        )
+        function, operands = cq.matmul, (placed.T if transpose else placed, case.put(x))
+    y = case.run(function, *operands, **options, out=case.out(Spec(want.shape, result_dtype)))
+    assert_product(y, want, bound, result_dtype)
+
+
+def _draw_experts(case):
+    return case.draws.length(case.draws.weighted({8: 70, 40: 25, 256: 4, MOST_EXPERTS * 8 // 9: 1}))
+
+
+def _draw_routing(case, pairs, experts):
+    """Indices that are even or skewed and may skip slots, and which slots are real."""
+    draws, dtype = case.draws, case.family.among(INT32, INT64, UINT32)
+    slots = draws.among(1, 2, 4, 4, 8, draws.length(12))
+    shape = (-(-pairs // max(slots, 1)), slots)
+    shares = draws.numpy.dirichlet([draws.among(0.05, 0.5, 50)] * max(experts, 1))
+    indices = draws.numpy.choice(len(shares), shape, p=shares)
+    padding = draws.numpy.choice([-1, -1, experts, 2**31 - 1, -(2**31), 2**32 + 2**31], shape)
+    is_skipped = draws.numpy.random(draws.among(shape, (shape[0], 1))) < draws.among(0, 0, 0.2, 0.9)
+    indices = np.where(is_skipped, padding, indices).astype(dtype)
+    return indices, (indices >= 0) & (indices < experts)
+
+
+def _nan_unless(is_read, array):
+    """Padding may hold anything."""
+    is_read = is_read.reshape(is_read.shape + (1,) * (array.ndim - is_read.ndim))
+    return np.where(is_read, array, array.dtype.type(np.nan))
+
+
+def _draw_rows(case, is_real, width, dtype, by_slot):
+    """A row for each slot, or for each token."""
+    is_read = is_real if by_slot else is_real.any(axis=1)
+    return _nan_unless(is_read, case.draws.normal((*is_read.shape, width), dtype))
+
+
+def _by_expert(x, indices, weight, bias, dtype, transpose=False):
+    """`product` for each slot, and zeros for those that are skipped."""
+    matrices = weight.values if transpose else weight.values.swapaxes(1, 2)
+    rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
+    want, bound = np.zeros((2, *indices.shape, matrices.shape[2]))
+    rounding = weight.rounding(dtype)
+    for expert in np.intersect1d(indices, np.arange(len(matrices))):
+        chosen, own_bias = indices == expert, None if bias is None else bias[expert]
+        found = product(rows[chosen], matrices[expert], own_bias, rounding, weight.is_tame)
+        want[chosen], bound[chosen] = found
+    return want, bound
+
+
+def moe_linear(case):
+    family, weights, experts = case.family, _weights(case), _draw_experts(case)
+    dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
+    result_dtype = family.among(dtype, FLOAT32)
+    pairs, outputs, depth = _draw_sizes(case, experts)
+    weight = weights.draw((experts, outputs, depth))
+    outputs, depth = (depth, outputs) if transpose else (outputs, depth)
+    indices, is_real = _draw_routing(case, pairs, experts)
+    x = _draw_rows(case, is_real, depth, dtype, by_slot=case.draws.chance(0.5))
+    bias = _draw_bias(case, (experts, outputs))
+    want, bound = _by_expert(x, indices, weight, bias, dtype, transpose)
+
+    operands = case.put(x), case.put(indices), weights.put(weight), case.put(bias)
+    out = case.out(Spec(want.shape, result_dtype))
+    y = case.run(cq.moe_linear, *operands, transpose=transpose, dtype=result_dtype, out=out)
+    assert_product(y, want, bound, result_dtype)
+    assert not y[~is_real].view(UINT8).any(), "a skipped slot is not +0"
+
+
+def _hidden_values(name, both, bound, dtype, options):
+    """The middle and the radius of what the gate may give, if its input is within `bound`.
+
+    That input is rounded to `dtype`, and so is its result, so the radius is often 0.
+    """
+    low, middle, high = (round_once(both + side * bound, dtype) for side in (-1, 0, 1))
+    is_a = np.isin(
+        np.arange(both.shape[-1]), side_columns(both.shape[-1], options["interleave"])[0]
+    )
+    extremes = []
+    for a, b in itertools.product((low, middle, high), (low, high)):
+        x = np.where(is_a, a, b)
+        y = textbook(name, x, **options)
+        error = 2e-5 * np.abs(y) + 1e-6 * factors(name, x, **options)
+        extremes += [y - error, y + error]
+    least, most = (
+        round_once(pick(extremes, axis=0), dtype).astype(FLOAT64) for pick in (np.min, np.max)
+    )
+    return (least + most) / 2, (most - least) / 2
+
+
+def moe(case):
+    family, draws, weights, experts = case.family, case.draws, _weights(case), _draw_experts(case)
+    dtype = family.choice(HALF_DTYPES)
+    name = family.choice(GATED if _is_on_host(case) else GATES_ON_KERNELS)
+    pairs, hidden, depth = _draw_sizes(case, 3 * experts)
+    hidden = round_up(hidden, DEPTH_UNIT)
+    depth = min(depth, round_up(max(WEIGHT_BUDGETS) // max(experts * hidden, 1), DEPTH_UNIT))
+    interleave = family.among(0, 0, 1, 1, 2, 4, 8, 16, 32, draws.divisor(hidden))
+    options = draw_gate_options(draws, name)
+    gate_up = weights.draw((experts, 2 * hidden, depth), may_be_extreme=False)
+    down = weights.draw((experts, depth, hidden), may_be_extreme=False)
+    biases = [_draw_bias(case, (experts, width)) for width in (2 * hidden, depth)]
+    indices, is_real = _draw_routing(case, pairs, experts)
+    x = _draw_rows(case, is_real, depth, dtype, by_slot=False)
+    routing = draws.normal(indices.shape, family.choice(DTYPES), 0.5)
+
+    both, bound = _by_expert(x, indices, gate_up, biases[0], dtype)
+    values, radius = _hidden_values(name, both, bound, dtype, options | {"interleave": interleave})
+    slots, bound = _by_expert(values, indices, down._replace(is_tame=False), biases[1], dtype)
+    bound += _by_expert(radius, indices, down._replace(values=abs(down.values)), None, dtype)[0]
+    shares = routing.astype(FLOAT64)[..., None]
+    bound += (indices.shape[1] + 1) * 2.0**-24 * np.abs(slots)
+
+    activation, _, form = name.partition("-")
+    y = case.run(
+        cq.moe,
+        *map(case.put, (x, indices, _nan_unless(is_real, routing))),
+        *map(weights.put, (gate_up, down)),
+        *map(case.put, biases),
+        activation=activation,
+        interleave=interleave,
+        activation_options=options | ({"approximate": False} if form else {}),
+        out=case.out(x),
+    )
+    assert_product(y, (slots * shares).sum(axis=1), (bound * abs(shares)).sum(axis=1), dtype)
+
+
+def expert_gradients(case):
+    family, draws, experts = case.family, case.draws, case.draws.length(12)
+    pairs, width = draws.shape(2, min(case.budget(), 2**16))
+    indices, is_real = _draw_routing(case, pairs, experts)
+    by_slot, (grad_dtype, dtype) = draws.chance(0.5), family.choices(DTYPES, k=2)
+    grad = _draw_rows(case, is_real, min(width, 1100), grad_dtype, by_slot)
+    shares = draws.normal(indices.shape, dtype) if draws.chance(0.5) else None
+    bias = draws.normal((experts, grad.shape[-1]), dtype)
+
+    def by_expert(op, options, *operands):
+        return call(op, options, operands)[0]
+
+    for op, options, last in ((SUM_BY_EXPERT, experts, shares), (DOT_BY_EXPERT, None, bias)):
+        got = case.run(by_expert, op, options, *map(case.put, (grad, indices, last)))
+        want = by_expert(op, options, grad, indices, last).astype(FLOAT64)
+        size = by_expert(op, options, abs(grad), indices, None if last is None else abs(last))
+        assert_within(got, want, 2**-20 * size, op.name)

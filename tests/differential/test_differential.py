@@ -1,0 +1,70 @@
+"""The first round of random cases. `python -m tests.differential` runs as many as one likes."""
+
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cuquant as cq
+from tests.backends import BACKENDS
+from tests.differential import products
+from tests.differential.case import FAMILY
+from tests.differential.catalog import ROUND, Run, op_of
+
+EACH = 10
+# Cases cost the most where they need new kernels.
+EACH_OF = {"softmax_columns": FAMILY, "linear": 6, "moe_linear": 6, "moe": 6}
+
+
+@pytest.mark.parametrize(
+    "first", range(0, len(ROUND) * FAMILY, FAMILY), ids=lambda first: f"{first}-{op_of(first)}"
+)
+def test_a_family_of_random_cases(backend, first):
+    run = Run(next(name for name in BACKENDS if BACKENDS[name] is backend))
+    for number in range(first, first + EACH_OF.get(op_of(first), EACH)):
+        if failure := run.failure(number):
+            pytest.fail(failure, pytrace=False)
+
+
+def failures_of(op):
+    firsts = [first for first in range(0, 9 * len(ROUND) * FAMILY, FAMILY) if op_of(first) == op]
+    found = [Run("reference").failure(first + case) for first in firsts for case in range(3)]
+    return [failure for failure in found if failure], 3 * len(firsts)
+
+
+@pytest.mark.parametrize("op", ["linear", "moe_linear", "moe"])
+def test_the_bounds_of_products_are_tight_enough_to_matter(monkeypatch, op):
+    """Results that are a tenth too large must fail, in every format."""
+    assert failures_of(op)[0] == []
+    check = products.assert_product
+
+    def enlarged(got, *others):
+        check((got.astype(np.float32) * 1.1).astype(got.dtype), *others)
+
+    monkeypatch.setattr(products, "assert_product", enlarged)
+    failures, cases = failures_of(op)
+    assert len(failures) > 0.6 * cases
+
+
+def test_a_write_beside_out_is_seen(monkeypatch):
+    real = cq.prune
+
+    def prune(x, mask, out=None):
+        if out is not None and out.size:
+            ctypes.memset(np.lib.array_utils.byte_bounds(out)[1], 0, 1)
+        return real(x, mask, out=out)
+
+    monkeypatch.setattr(cq, "prune", prune)
+    failures, _ = failures_of("prune")
+    assert failures and all("a write beside out" in failure for failure in failures)
+
+
+def test_the_command_counts_cases_by_op():
+    command = [sys.executable, "-m", "tests.differential", "--on", "reference", "--jobs", "2"]
+    command += ["--cases", "25", "--each", "10", "--ops", "prune", "hadamard"]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
+    assert [line.split()[:2] for line in lines[1:3]] == [["prune", "10"], ["hadamard", "15"]]
+    assert lines[-1].startswith("0 of 25 failed")
