@@ -35,6 +35,7 @@ from cuquant.ops.activations import (
     swiglu,
 )
 from cuquant.ops.hadamard import hadamard
+from cuquant.ops.joining import concatenate, stack
 from cuquant.ops.matmul import linear, matmul
 from cuquant.ops.moe import moe, moe_linear
 from cuquant.ops.mxfp4 import mxfp4_matmul, mxfp4_moe, mxfp4_moe_matmul
@@ -51,6 +52,7 @@ __all__ = [
     "Quantizer",
     "clamped_swiglu",
     "clamped_swiglu_backward",
+    "concatenate",
     "dequantize",
     "fake_quantize",
     "geglu",
@@ -87,6 +89,7 @@ __all__ = [
     "sreglu_backward",
     "srelu",
     "srelu_backward",
+    "stack",
     "swiglu",
     "swiglu_backward",
     "swizzle_scales",

@@ -1,6 +1,7 @@
 """CuPy arrays: CuPy's current stream and memory pool."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,11 @@ class CupyKind(GpuKind):
 
     def device(self, array: Array) -> int:
         return array.data.device_id
+
+    @contextmanager
+    def namespace(self, array: Array) -> Iterator[Any]:
+        with array.device:
+            yield cupy
 
     def to_host(self, array: Array) -> np.ndarray:
         return array.get()

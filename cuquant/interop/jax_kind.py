@@ -1,6 +1,7 @@
 """JAX arrays and tracers, with the backward rules joined to `jax.grad`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +86,10 @@ class JaxKind(Framework):
 
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
+
+    @contextmanager
+    def namespace(self, array: Array) -> Iterator[Any]:
+        yield jnp
 
     def as_codes(self, array: Array) -> Array:
         return array.view(jnp.uint8) if array.dtype.name.startswith(("float8", "float4")) else array

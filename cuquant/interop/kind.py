@@ -1,7 +1,8 @@
 """What cuquant needs to know of a kind of array."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ class Kind(ABC):
 
     def spec(self, array: Array) -> Spec:
         return Spec(array.shape, array.dtype)
+
+    @contextmanager
+    def namespace(self, array: Array) -> Iterator[Any]:
+        """The library, with NumPy's names, whose functions work where `array` is."""
+        yield np
 
     def as_codes(self, array: Array) -> Array:
         """View this kind's own 8-bit and 4-bit float types, if it has any, as uint8."""

@@ -1,6 +1,7 @@
 """torch tensors as memory, on torch's current stream and allocator. No gradient is kept here."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -132,6 +133,10 @@ class TorchArrays(GpuKind, Framework):
 
     def spec(self, array: Array) -> Spec:
         return Spec(tuple(array.shape), numpy_dtype(array.dtype))
+
+    @contextmanager
+    def namespace(self, array: Array) -> Iterator[Any]:
+        yield torch
 
     def as_codes(self, array: Array) -> Array:
         is_narrow = array.dtype.is_floating_point and array.dtype.itemsize == 1

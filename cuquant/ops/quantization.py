@@ -3,14 +3,15 @@
 from typing import Any
 
 from cuquant.core import checks
-from cuquant.core.arrays import FLOAT32, INT8, UINT8, VALUE_DTYPES, Array, Spec, round_up
+from cuquant.core.arrays import UINT8, Array, Spec, round_up
 from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.core.options import Decoding, Recipe
 from cuquant.cuda import quantization as gpu
 from cuquant.interop import as_array, call_one, kind_of
 from cuquant.ops.fusion import AnyQuantizer, Quantizing, as_quantizer
-from cuquant.quantized.array import QuantizedArray, check_parts
-from cuquant.quantized.quantizer import GROUPS, QUANTIZER_OPERANDS
+from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.decoding import DEQUANTIZE
+from cuquant.quantized.quantizer import QUANTIZER_OPERANDS
 from cuquant.reference import quantization as host
 
 QUANTIZE = Quantizing(
@@ -52,22 +53,6 @@ def quantize(
     """
     quantizer = as_quantizer("quantize", format, options) if options else format
     return QUANTIZE(None, (x,), quantizer, out)[0]
-
-
-def _dequantized(decoding: Decoding, *parts: Spec | None) -> tuple[Spec]:
-    check_parts(decoding.scheme, decoding.shape, *parts)
-    return (Spec(decoding.shape, decoding.dtype),)
-
-
-# A QuantizedArray's parts, in the order of `Parts`.
-PART_OPERANDS = (
-    Operand("data", (UINT8, INT8)),
-    Operand("scales", (*VALUE_DTYPES, UINT8), small=True, scalar_only=True, alignment=1),
-    Operand("tensor_scale", (FLOAT32,), optional=True, small=True, scalar_only=True, alignment=1),
-    GROUPS,
-    Operand("zero_points", (UINT8,), optional=True, alignment=1),
-)
-DEQUANTIZE = Op("dequantize", PART_OPERANDS, _dequantized, host.dequantize, gpu.dequantize)
 
 
 def dequantize(q: QuantizedArray, dtype: Any = None, *, out: Array | None = None) -> Array:

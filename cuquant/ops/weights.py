@@ -8,7 +8,8 @@ from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, Array, 
 from cuquant.core.formats import FORMATS, Scheme
 from cuquant.core.op import Operand
 from cuquant.core.options import Product
-from cuquant.quantized.array import QuantizedArray, check_parts
+from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.decoding import check_parts
 
 DEPTH_UNIT = 32  # K is a multiple of this, so that rows of codes start at multiples of 16 bytes
 LONGEST_AXIS = 2**31 - 2**20  # kernels count rows, and the scales of a few rows, in 32 bits

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from math import prod
 from typing import Any
 
 import ml_dtypes
@@ -20,9 +21,11 @@ from cuquant.core.formats import (
     checked_block,
     find_format,
 )
-from cuquant.interop import as_array, find_kind, host_copy, kind_of, spec_of, to_host
+from cuquant.core.options import Decoding
+from cuquant.interop import as_array, call_one, find_kind, host_copy, kind_of, spec_of, to_host
 from cuquant.interop.kind import TRACED
 from cuquant.quantized import slicing
+from cuquant.quantized.decoding import DEQUANTIZE, check_parts
 from cuquant.quantized.operators import Operators
 from cuquant.quantized.quantizer import as_counts
 from cuquant.reference import elements
@@ -182,6 +185,40 @@ class QuantizedArray(Operators):
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        """The count of values."""
+        return prod(self.shape)
+
+    @property
+    def device(self) -> Any:
+        """The `device` of `data`, as its own library names it."""
+        return self.data.device
+
+    @property
+    def T(self) -> "QuantizedArray":
+        """The transpose of a matrix: the same parts, with blocks along the other axis."""
+        if self.ndim > 2:
+            raise ValueError(
+                f"{_NAME}.T needs a matrix, not shape {list(self.shape)}; "
+                ".mT swaps the last two axes"
+            )
+        return self if self.ndim < 2 else self.mT
+
+    @property
+    def mT(self) -> "QuantizedArray":
+        """The same parts with the last two axes swapped, one of which must be the blocked one."""
+        if self.ndim < 2 or self.axis not in (-1, self.ndim - 2):
+            raise ValueError(
+                f"{_NAME}.mT needs two dimensions or more, with blocks along one of the last two, "
+                f"not shape {list(self.shape)} and axis={self.axis}"
+            )
+        if self.groups is not None:
+            raise ValueError(f"{_NAME}: an array with groups of rows cannot be transposed")
+        scheme = slicing.with_axis(self._scheme, self.ndim - 2 if self.axis == -1 else -1)
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return self._of(self._parts, scheme, (shape, self.dtype))
+
+    @property
     def nbytes(self) -> int:
         """The size of all the parts."""
         return sum(spec_of(part).nbytes for part in self._parts if part is not None)
@@ -205,6 +242,11 @@ class QuantizedArray(Operators):
     def get(self) -> "QuantizedArray":
         """A copy with NumPy parts."""
         return self.map(host_copy)
+
+    def astype(self, dtype: Any) -> Array:
+        """The values: ``dequantize(q, dtype)``."""
+        decoding = Decoding(self._scheme, self.shape, checks.value_dtype(f"{_NAME}.astype", dtype))
+        return call_one(DEQUANTIZE, decoding, self._parts, None)
 
     def elements(self) -> np.ndarray:
         """The unscaled elements on the host, unpacked and laid out as `data`."""
@@ -284,33 +326,3 @@ def _shape_of_values(scheme: Scheme, data: Shape) -> Shape:
     *leading, width = data
     axis = checks.axis_index(scheme.axis, len(data))
     return (*leading[:axis], width * 8 // FORMATS[scheme.format].element.bits, *leading[axis:])
-
-
-def _shape_and_type(spec: Spec | None) -> tuple[Shape, int] | None:
-    """torch 2.11 cannot compare dtypes while it compiles, so their numbers stand in."""
-    return spec and (spec.shape, spec.dtype.num)
-
-
-def check_parts(scheme: Scheme, shape: Shape, *specs: Spec | None) -> None:
-    """Raise unless parts of these `specs`, in the order of `Parts`, make an array of `shape`."""
-    parts, scaling = Parts(*specs), FORMATS[scheme.format].scaling
-    if any(length < 0 for length in shape):
-        raise ValueError(f"shape must not be negative, and is {list(shape)}")
-    if scheme.row_scaled and isinstance(scheme.block, tuple):
-        raise ValueError(f"a tensor_scale for each row needs block=16, not {scheme.block}")
-    for name, option in (("groups", "groups"), ("zero_points", "symmetric")):
-        if getattr(parts, name) is not None and option not in scaling.options:
-            raise ValueError(f"{name} does not apply to {scheme.format}")
-    dtype = scaling.dtype
-    if scaling.takes_value_dtype:
-        dtype = checks.value_dtype("scales", parts.scales.dtype)
-    fitting = scheme.parts(shape, parts.groups, dtype)
-    for name, part, wanted in zip(PART_NAMES, parts, fitting, strict=True):
-        if _shape_and_type(part) == _shape_and_type(wanted):
-            continue
-        if wanted is None:
-            raise ValueError(f"{name} does not apply to {scheme.format}")
-        wrong_type = part is not None and part.dtype != wanted.dtype
-        error = TypeError if wrong_type else ValueError
-        what = f"{scheme.format} of shape {list(shape)} with block={scheme.block!r}"
-        raise error(f"{what} needs {name} of {wanted}, not {part}")

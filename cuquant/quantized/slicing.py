@@ -38,7 +38,8 @@ def _first(part: Array | None) -> Array | None:
 
 
 def _cut(part: Array | None, key: Any) -> Array | None:
-    return None if part is None else part[key]
+    """A 0-d scale stays the same object, by which joining knows it without reading it."""
+    return part if part is None or not part.ndim else part[key]
 
 
 def with_axis(scheme: Scheme, axis: int) -> Scheme:
@@ -73,7 +74,7 @@ def _slice(parts: Parts, scheme: Scheme, shape: Shape, rows: range) -> Parts:
     each_block = _units(rows, length, _tile_rows(scheme, shape), "tile")
     return Parts(
         data=data[each_row],
-        scales=scales[whole if block == "tensor" else each_block],
+        scales=_cut(scales, whole if block == "tensor" else each_block),
         tensor_scale=_cut(tensor_scale, each_row if scheme.row_scaled else whole),
         groups=_cut(groups, whole),
         zero_points=_cut(zero_points, each_block),
