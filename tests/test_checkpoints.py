@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import cuquant as cq
@@ -134,10 +135,25 @@ def test_a_version_1_file_still_opens():
     assert loaded["grouped"].groups.tolist() == [1, 1]
 
 
+def test_a_version_2_file_still_opens():
+    loaded = cq.load(Path(__file__).parent / "data" / "version-2.safetensors")
+    symmetric, asymmetric = loaded["symmetric"], loaded["asymmetric"]
+    assert (symmetric.format, symmetric.block, symmetric.zero_points) == ("int4", "row", None)
+    assert (asymmetric.block, asymmetric.zero_points.tolist()) == (16, [[3], [15]])
+    assert_same_bits(cq.dequantize(symmetric), np.array([[-16, 14, 2]], FLOAT16))
+    assert_same_bits(cq.dequantize(asymmetric), np.array([[-3, 12, 1], [-30, -2, 0]], BFLOAT16))
+
+
+@pytest.mark.parametrize(("format", "version"), [("nvfp4", "1"), ("int4", "2")])
+def test_a_file_has_the_oldest_version_that_holds_it(path, format, version):
+    cq.save(path, {"a": cq.quantize(A, "int8"), "b": cq.quantize(B, format)})
+    assert safe_open(path, "np").metadata()["cuquant_version"] == version
+
+
 @pytest.mark.parametrize(
     ("metadata", "reason"),
     [
-        ({"cuquant_version": "2"}, "version 2 .* upgrade"),
+        ({"cuquant_version": "3"}, "version 3 .* upgrade"),
         ({"cuquant_version": "1"}, "not valid JSON"),
         ({"cuquant_version": "1", "cuquant_tensors": '{"w": {"parts": {"data": "x"}}}'}, "damaged"),
     ],
@@ -224,6 +240,7 @@ SAME_MODEL = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:load.*without consolidated.safetensors")
 @pytest.mark.parametrize("change", SAME_MODEL)
 def test_folders_as_people_have_them(folder, change):
     SAME_MODEL[change](folder)

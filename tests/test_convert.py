@@ -12,7 +12,8 @@ import scipy.linalg
 from safetensors.numpy import load_file
 
 import cuquant as cq
-from cuquant.cli import main, selection, weights, writing
+from cuquant.checkpoints import selection, shards, weights
+from cuquant.cli import main
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cuquant.core.formats import FORMATS
 from tests.backends import has_gpu
@@ -100,6 +101,7 @@ def test_a_folder_converts_and_comes_back(model, device, capsys):
         ("fp8_e4m3", ["--block=128x32"], {"block": (128, 32)}),
         ("int8", ["--block=row"], {"block": "row"}),
         ("nf4", ["--block=16"], {"block": 16}),
+        ("int4", ["--block=16", "--asymmetric"], {"block": 16, "symmetric": False}),
     ],
     ids=str,
 )
@@ -187,9 +189,16 @@ def test_experts_that_are_stored_untransposed(tmp_path):
         assert_same_bits(back[name], x)
 
 
+def is_taken(name, *include):
+    return not selection.Selection([name, UP], include).reason_to_leave(name, (64, 64))
+
+
 @pytest.mark.parametrize(
     "name",
     [
+        *("rotary.cos_cached", "mel_filters", "cls_token", "attn.rel_pos_h", "mixer.A_log"),
+        *("head.weight", "embed_out.weight", "lm_head.decoder.weight", "router.layer.weight"),
+        *("embeddings.3.weight", "layer.0.relative_attention_bias.weight", "layers.0.hc_attn_fn"),
         *("model.embed_tokens.weight", "lm_head.weight", "transformer.wte.weight", "shared.weight"),
         *("token_embd.weight", "output.weight", "h.0.ln_1.weight", "layers.0.q_norm.weight"),
         *("mlp.router.weight", "mlp.gate.weight", "mlp.shared_expert_gate.weight"),
@@ -197,9 +206,8 @@ def test_experts_that_are_stored_untransposed(tmp_path):
     ],
 )
 def test_the_default_leaves_alone(name):
-    assert not selection.is_wanted(name, [], [], spare=True)
-    assert not selection.is_wanted(name, ["*"], [], spare=True)
-    assert selection.is_wanted(name, [name], [], spare=True)
+    assert not is_taken(name) and not is_taken(name, "*")
+    assert is_taken(name, name)
 
 
 @pytest.mark.parametrize(
@@ -207,10 +215,13 @@ def test_the_default_leaves_alone(name):
     [
         *("mlp.gate_proj.weight", "mlp.experts.gate_up_proj", "mlp.shared_experts.up_proj.weight"),
         *("blk.0.attn_output.weight", "blk.0.ffn_gate.weight", "layer.0.output.dense.weight"),
+        *("norm1.linear.weight", "time_embedding.linear_1.weight", "lm_head.dense.weight"),
+        *("embeddings.patch.projection.weight", "shared.mlp.fc1.weight", "upscale.weight"),
+        *("embedding_projection.weight", "attn.in_proj_weight", "block.mlp.mlp1_weight"),
     ],
 )
 def test_the_default_takes(name):
-    assert selection.is_wanted(name, [], [], spare=True)
+    assert is_taken(name)
 
 
 @pytest.mark.parametrize(
@@ -236,7 +247,7 @@ def test_an_empty_folder_is_filled_where_it_stands(model, monkeypatch):
 
 
 def test_large_shards_are_split(model, monkeypatch):
-    monkeypatch.setattr(writing, "MOST_SHARD_BYTES", 1)
+    monkeypatch.setattr(shards, "MOST_SHARD_BYTES", 1)
     target = convert(model, "out", "mxfp4")
     assert len(list(target.glob("model-0000?-of-00004.safetensors"))) == 4
     assert set(cq.load(target)) == set(TENSORS)
@@ -258,6 +269,13 @@ def snapshot(folder):
         ("convert model out --format=mxfp4 --block=16", "takes block=32"),
         ("convert model out --format=bfloat16 --scale-rule=floor", "do not apply"),
         ("convert model out --format=bfloat16", "no packed weight"),
+        ("convert model out", "--format, --layout or both"),
+        ("convert model out --format=nf4 --asymmetric", "symmetric"),
+        ("convert model out --layout=compressed-tensors", "no packed weight"),
+        ("convert model out --layout=compressed-tensors --block=32", "do not apply"),
+        ("convert model out --layout=compressed-tensors --exclude=mlp", "do not apply"),
+        ("convert model out --layout=compressed-tensors --format=bfloat16", "stored plain"),
+        ("convert model o.safetensors --layout=compressed-tensors --format=int8", "a folder"),
         ("convert model out --format=mxfp4 --include=mpl", "matches no tensor"),
         ("convert nan.safetensors out --format=nvfp4", r"bad\n\x1b[2J holds NaN"),
         ("convert gptq.safetensors out --format=bfloat16", "cannot load p.weight"),
@@ -306,8 +324,8 @@ def test_peak_memory_is_flat_in_the_number_of_shards(tmp_path):
     kept, weight = np.ones((1024, 1024), FLOAT32), normal((256, 1024))
 
     def peak_bytes(count):
-        shards = [{f"{n}.embed": kept, f"{n}.weight": weight} for n in range(count)]
-        source = write_folder(tmp_path / f"in{count}", shards)
+        tensors = [{f"{n}.embed": kept, f"{n}.weight": weight} for n in range(count)]
+        source = write_folder(tmp_path / f"in{count}", tensors)
         arguments = ["convert", source, tmp_path / f"out{count}", "--format=mxfp4", "--device=cpu"]
         command = [sys.executable, "-c", program, *arguments]
         output = subprocess.check_output(command, cwd=Path(cq.__file__).parents[1], text=True)
@@ -332,18 +350,16 @@ def test_compare_measures_every_format_and_rule(tmp_path, small_slabs, device, c
         for rule in format.scale_rules
         for hadamard in (None, 32)
     }
-    blocks = {"128x128": (128, 128), "16": 16, "32": 32, "64": 64}
+    blocks = {"128x128": (128, 128), "16": 16, "32": 32, "64": 64, "128": 128}
     for row in report["results"]:
         options = {"block": blocks.get(row["block"], row["block"]), "scale_rule": row["scale_rule"]}
         rotation = scipy.linalg.hadamard(32) / 32**0.5 if row["hadamard"] else np.eye(32)
-        pairs = {
-            name: rounded(
-                (x.astype(FLOAT64).reshape(-1, 32) @ rotation).reshape(x.shape),
-                row["format"],
-                **options,
-            )
-            for name, x in tensors.items()
-        }
+        pairs = {}
+        for name, x in tensors.items():
+            rotated = (x.astype(FLOAT64).reshape(-1, 32) @ rotation).reshape(x.shape)
+            dtype = x.dtype if row["format"] == "int4" else FLOAT32  # which its scales take
+            q = cq.quantize(rotated.astype(dtype), row["format"], **options)
+            pairs[name] = rotated, cq.dequantize(q, FLOAT32)
         nbytes = sum(cq.quantize(x, row["format"], **options).nbytes for x in tensors.values())
         assert row["bits_per_weight"] == pytest.approx(8 * nbytes / report["weights"])
         assert row["snr_db"] == pytest.approx(decibels(pairs.values()), abs=0.01)

@@ -1,12 +1,14 @@
 """Reads and writes checkpoints."""
 
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from cuquant.checkpoints import native
+from cuquant.checkpoints import folders
 from cuquant.checkpoints.checkpoint import Checkpoint
+from cuquant.checkpoints.layouts import native
 from cuquant.checkpoints.safetensors_file import write_safetensors
 from cuquant.checkpoints.staging import staged
 from cuquant.core import checks
@@ -18,8 +20,9 @@ def load(path: str | PathLike[str]) -> Mapping[str, Any]:
     """Open a checkpoint as a mapping that reads each tensor, to the host, when it is looked up.
 
     The parts of a quantized weight come back as one `QuantizedArray`, named as the unquantized
-    weight would be. That holds for files from `save`, gpt-oss, compressed-tensors, ModelOpt,
-    bitsandbytes NF4, scaled FP8 and int8, and GGUF's MXFP4. Other tensors are NumPy arrays.
+    weight would be. That holds for files from `save`, gpt-oss, compressed-tensors, GPTQ, AWQ,
+    ModelOpt, DeepSeek, bitsandbytes NF4, scaled FP8 and int8, and GGUF's MXFP4. Other tensors are
+    NumPy arrays.
 
     Parameters
     ----------
@@ -34,11 +37,20 @@ def load(path: str | PathLike[str]) -> Mapping[str, Any]:
     Raises
     ------
     ValueError
-        If a file is damaged, or is a pickle. A tensor whose scheme cannot be decoded raises it
-        when it is looked up, and the others still load.
+        If a file is damaged, or is a pickle. A weight whose tensors or settings cannot be decoded
+        raises it when it is looked up, and the others still load.
+
+    Warns
+    -----
+    UserWarning
+        If files of tensors that may belong to the model are left out.
     """
     with checks.blame("load"):
-        return Checkpoint(Path(path))
+        checkpoint = Checkpoint(Path(path))
+    if checkpoint.left_out:
+        names = ", ".join(file.name for file in checkpoint.left_out)
+        warnings.warn(f"load: {path} is opened without {names}", stacklevel=2)
+    return checkpoint
 
 
 def save(path: str | PathLike[str], tensors: Mapping[str, Any]) -> None:
@@ -53,5 +65,6 @@ def save(path: str | PathLike[str], tensors: Mapping[str, Any]) -> None:
         Of any kind, on the host or a GPU.
     """
     arrays, metadata = native.flatten(tensors)
+    folders.warn_of_other_format(Path(path), "a safetensors file")
     with checks.blame("save"), staged(Path(path).expanduser()) as draft:
         write_safetensors(draft, arrays, metadata)

@@ -1,79 +1,102 @@
 """The lazy mapping that `load` returns."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cuquant.checkpoints import folders, layouts, native, safetensors_file
+from cuquant.checkpoints import configs, folders, layouts, safetensors_file
+from cuquant.checkpoints.layouts import native
+from cuquant.checkpoints.orientation import Orientation
+from cuquant.checkpoints.settings import Settings
 from cuquant.checkpoints.stored import Entry, File, Stored, Tensor
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Tensors by name, each read from its file when it is looked up."""
+    """Tensors by name, each read from its file when it is looked up.
+
+    Users get only the mapping. The attributes are for the code that converts and loads models.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path = path.expanduser()
-        self._shards, index = folders.find_shards(self._path)
-        self._folder = folders.model_folder(self._path)
-        self._config: dict[str, Any] = {}
-        if self._folder and (self._folder / folders.CONFIG).exists():
-            self._config = folders.read_json(self._folder / folders.CONFIG)
-        self._metadata: dict[str, str] = {}
-        self._entries: dict[str, Entry] = {}
+        self.path = path.expanduser()
+        self.shards, weight_map, self.index = folders.find_shards(self.path)
+        self.left_out = folders.left_out(self.path, self.shards)
+        self.folder = folders.model_folder(self.path)
+        self.config: dict[str, Any] = {}
+        self.settings = Settings()
+        self._read_config()
+        self.metadata: dict[Path, dict[str, str]] = {}  # of each safetensors shard
+        self.entries: dict[str, Entry] = {}
 
+        files = list(map(File, self.shards))
+        if gguf := [file for file in files if folders.file_kind(file.path) == "gguf"]:
+            from cuquant.checkpoints import gguf_file
+
+            self._add(gguf_file.read_entries(gguf))
+        self._read_safetensors([file for file in files if file not in gguf], weight_map)
+        self._check_complete(weight_map)
+        self.entries = dict(sorted(self.entries.items()))
+
+    def _read_config(self) -> None:
+        if self.folder:
+            self.config = configs.read_config(self.folder)
+            self.settings = configs.read_settings(self.folder, self.config)
+        elif folders.is_shard_of_its_folder(self.path):
+            try:
+                self.config = configs.read_config(self.path.parent)
+                self.settings = configs.read_settings(self.path.parent, self.config)
+            except ValueError as error:  # the file was asked for, so its plain tensors still load
+                self.settings = Settings(objection=str(error))
+
+    def _read_safetensors(self, files: list[File], index: Mapping[str, str]) -> None:
         # Other libraries may cut a weight's parts over two shards, so those are joined last.
         loose: dict[str, Stored] = {}
-        open_file = safetensors_file.opener()
-        for shard in self._shards:
-            if folders.file_kind(shard) == "gguf":
-                from cuquant.checkpoints import gguf_file
-
-                self._add(gguf_file.read_entries(File(shard)))
-                continue
-            file = File(shard)
-            stored, metadata = safetensors_file.read_header(file, open_file)
-            self._metadata |= metadata
+        own_files = set()
+        for file in files:
+            stored, metadata = safetensors_file.read_header(file)
+            self.metadata[file.path] = metadata
+            if native.VERSION_KEY in metadata:
+                own_files.add(file)
             own = list(native.entries(file, stored, metadata))
             self._add(own)
             taken = {key for entry in own for key in entry.parts}
             for key, tensor in stored.items():
-                if key not in taken and index.get(key, shard.name) == shard.name:
+                if key not in taken and index.get(key, file.path.name) == file.path.name:
                     _check_unique(key, tensor, loose.get(key))
                     loose[key] = tensor
-        self._add(layouts.entries(loose, self._config))
-        self._check_complete(index)
-        self._entries = dict(sorted(self._entries.items()))
+        self._add(layouts.entries(loose, self.settings, own_files))
 
     def _add(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            earlier = self._entries.get(entry.name)
+            earlier = self.entries.get(entry.name)
             _check_unique(entry.name, entry.first, earlier and earlier.first)
-            self._entries[entry.name] = entry
+            self.entries[entry.name] = entry
 
     def _check_complete(self, index: Mapping[str, str]) -> None:
-        found = {key for entry in self._entries.values() for key in entry.parts}
+        found = {key for entry in self.entries.values() for key in entry.parts}
         for key, shard in index.items():
             if key not in found:
-                raise ValueError(f"the index of {self._path} puts {key} in {shard}, which lacks it")
+                raise ValueError(f"the index of {self.path} puts {key} in {shard}, which lacks it")
+
+    @cached_property
+    def orientation(self) -> Orientation:
+        return Orientation(self.entries, self.config, self.metadata.values())
 
     def __getitem__(self, name: str) -> Tensor:
-        entry = self._entries[name]
-        try:
-            return entry.read()
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"cannot load {name} from {entry.first.file.path}: {error}") from None
+        return self.entries[name].load()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.entries)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def __repr__(self) -> str:
-        return f"<checkpoint {str(self._path)!r}, {len(self)} tensors>"
+        return f"<checkpoint {str(self.path)!r}, {len(self)} tensors>"
 
 
 def _check_unique(name: str, tensor: Stored, earlier: Stored | None) -> None:

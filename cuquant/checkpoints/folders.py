@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,10 @@ from cuquant.checkpoints.safetensors_file import LENGTH_BYTES
 CONFIG = "config.json"
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+OTHER_FORMAT_SUFFIXES = (
+    *(".gguf", ".h5", ".msgpack", ".npy", ".npz", ".onnx", ".onnx_data", ".ot", ".tflite"),
+    *PICKLE_SUFFIXES,
+)
 SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -21,6 +26,7 @@ _PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x
 class Shards(NamedTuple):
     paths: list[Path]
     weight_map: dict[str, str]  # the file name that an index gives for each tensor
+    index_file: Path | None = None
 
 
 def file_kind(path: Path) -> Literal["safetensors", "gguf"]:
@@ -37,6 +43,12 @@ def file_kind(path: Path) -> Literal["safetensors", "gguf"]:
     if start.startswith(_PICKLE_STARTS):
         raise ValueError(f"{path} is a pickle, or a zip such as holds one, {_PICKLE_ADVICE}")
     raise ValueError(f"{path} is neither safetensors nor GGUF: it starts with {start!r}")
+
+
+def warn_of_other_format(target: Path, written: str) -> None:
+    if target.suffix.lower() in OTHER_FORMAT_SUFFIXES:
+        message = f"{target.name} will be {written}, not the {target.suffix} that its name promises"
+        warnings.warn(message, stacklevel=3)
 
 
 def json_object(text: str | bytes, what: object) -> dict[str, Any]:
@@ -72,6 +84,9 @@ def shard_stem(path: Path) -> str:
 
 def find_shards(path: Path) -> Shards:
     if not path.is_dir():
+        if path.suffix.lower() == ".gguf" and path.exists():  # one shard stands for all
+            _check_none_missing([path])
+            return Shards(_numbered_like(path), {})
         return _indexed(path) if path.suffix == ".json" else Shards([path], {})
     files = visible_files(path)
     for preferred in ("model.safetensors", "model" + INDEX_SUFFIX):  # transformers' order
@@ -96,13 +111,40 @@ def _check_one_model(folder: Path, models: set[str]) -> None:
         raise ValueError(f"{folder} holds several models; name one: {', '.join(sorted(models))}")
 
 
+def _numbered_like(shard: Path) -> list[Path]:
+    """All the shards of the set that `shard`'s name puts it in, up to the first that is missing."""
+    if not (numbered := SHARD_NAME.fullmatch(shard.name)):
+        return [shard]
+    stem, count, suffix = numbered.group("stem", "count", "suffix")
+    shards = []
+    for number in range(1, int(count) + 1):
+        shards.append(shard.with_name(f"{stem}-{number:05}-of-{count}{suffix}"))
+        if not shards[-1].exists():
+            break
+    return shards or [shard]
+
+
 def _check_none_missing(shards: list[Path]) -> None:
-    numbered = [match for shard in shards if (match := SHARD_NAME.fullmatch(shard.name))]
-    for stem, count, suffix in {match.group("stem", "count", "suffix") for match in numbered}:
-        for number in range(1, int(count) + 1):
-            shard = shards[0].with_name(f"{stem}-{number:05}-of-{count}{suffix}")
-            if not shard.exists():
-                raise ValueError(f"the shard {shard} is missing")
+    for shard in {shard_stem(shard): shard for shard in shards}.values():
+        if not (last := _numbered_like(shard)[-1]).exists():
+            raise ValueError(f"the shard {last} is missing")
+
+
+def left_out(path: Path, shards: list[Path]) -> list[Path]:
+    """Files of tensors that may belong to the model at `path`, and are not among its `shards`."""
+    if folder := model_folder(path):
+        others = [file for file in visible_files(folder) if file.suffix.lower() == ".safetensors"]
+    else:
+        others = [file for file in _numbered_like(path) if file.exists()]
+    return sorted(set(others) - set(shards))
+
+
+def is_shard_of_its_folder(file: Path) -> bool:
+    """Whether the config beside `file` speaks of it."""
+    try:
+        return file in find_shards(file.parent).paths
+    except (ValueError, OSError):
+        return bool(SHARD_NAME.fullmatch(file.name))  # the others may not have been downloaded
 
 
 def _indexed(path: Path) -> Shards:
@@ -118,4 +160,4 @@ def _indexed(path: Path) -> Shards:
         shards.append(path.with_name(name))
         if not shards[-1].is_file():
             raise ValueError(f"the shard {shards[-1]} is missing")
-    return Shards(shards, index)
+    return Shards(shards, index, path)

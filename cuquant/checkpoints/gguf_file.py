@@ -1,4 +1,4 @@
-"""Reads one GGUF file, through the gguf package."""
+"""Reads a GGUF model, through the gguf package."""
 
 from functools import partial
 from typing import Any
@@ -27,15 +27,21 @@ class _Reader(gguf.GGUFReader):
         return super()._get(offset, dtype, count, *args, **kwargs)
 
 
-def read_entries(file: File) -> list[Entry]:
+def read_entries(files: list[File]) -> list[Entry]:
+    """The tensors of a model's shards. A weight's scale may lie in another shard than it does."""
+    tensors = [(file, tensor) for file in files for tensor in _tensors(file)]
+    names = {tensor.name for _, tensor in tensors}
+    return [_entry(file, tensor, names) for file, tensor in tensors]
+
+
+def _tensors(file: File) -> list[Any]:
     try:
         reader = _Reader(file.path)
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
         raise ValueError(f"{file.path} is cut off, damaged or too new ({error})") from None
     if reader.byte_order != "I":
         raise ValueError(f"{file.path} is big-endian; gguf-convert-endian converts it")
-    names = {tensor.name for tensor in reader.tensors}
-    return [_entry(file, tensor, names) for tensor in reader.tensors]
+    return reader.tensors
 
 
 def _entry(file: File, tensor: Any, names: set[str]) -> Entry:

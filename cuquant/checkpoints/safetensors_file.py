@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -17,9 +16,7 @@ from cuquant.core.arrays import BFLOAT16, DType, Spec
 
 LENGTH_BYTES = 8  # of the header's length, which opens the file
 METADATA = "__metadata__"
-MOST_OPEN_FILES = 4
 
-# The safetensors package writes these, but cannot read them into NumPy.
 FP8_DTYPES: dict[str, DType] = {
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
@@ -37,43 +34,30 @@ DTYPES: dict[str, DType] = {
 }
 
 
-def _open(file: File) -> Any:
+def read_header(file: File) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The file's tensors, in the order that they lie in, and its metadata.
+
+    The package validates the header. Tensors are then read by their offsets: it cannot give FP8 to
+    NumPy, and it would parse the header again for each file that is no longer open.
+    """
     try:
-        # A memory map would leave all that was ever read in the resident set.
-        return safe_open(file.path, "np", backend="pread")
+        with safe_open(file.path, "np", backend="pread") as handle:
+            names, metadata = handle.offset_keys(), handle.metadata() or {}
     except SafetensorError as error:
         raise ValueError(f"{file.path} is cut off or damaged ({error})") from None
-
-
-def opener() -> Callable[[File], Any]:
-    """Opens files, and keeps the last few open until it is itself dropped."""
-    return lru_cache(MOST_OPEN_FILES)(_open)
-
-
-def read_header(
-    file: File, open_file: Callable[[File], Any]
-) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The file's tensors, in the order that they lie in, and its metadata."""
-    handle = open_file(file)  # this validates the header
     with file.path.open("rb") as stream:
         length = int.from_bytes(stream.read(LENGTH_BYTES), "little")
         header = json.loads(stream.read(length))
 
-    def read(name: str) -> np.ndarray:
-        file.check_unchanged()
-        return open_file(file).get_tensor(name)
-
     def describe(name: str) -> Stored:
         code, shape = header[name]["dtype"], tuple(header[name]["shape"])
         start, stop = header[name]["data_offsets"]
-        reader: Callable[[], np.ndarray] = partial(read, name)
-        if code in FP8_DTYPES:
-            reader = partial(file.read, LENGTH_BYTES + length + start, Spec(shape, DTYPES[code]))
-        elif code not in DTYPES:
-            reader = refusal(f"its type, {code}, has no NumPy form")
-        return Stored(file, shape, DTYPES.get(code, code), stop - start, reader)
+        read: Callable[[], np.ndarray] = refusal(f"its type, {code}, has no NumPy form")
+        if code in DTYPES:
+            read = partial(file.read, LENGTH_BYTES + length + start, Spec(shape, DTYPES[code]))
+        return Stored(file, shape, DTYPES.get(code, code), stop - start, read)
 
-    return {name: describe(name) for name in handle.offset_keys()}, handle.metadata() or {}
+    return {name: describe(name) for name in names}, metadata
 
 
 def write_safetensors(

@@ -3,12 +3,29 @@
 import errno
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 PREFIX = ".cuquant-"
+
+
+def _prefix(target: Path) -> str:
+    """Tells the drafts of one target from those of others, in a name that is never too long."""
+    return f"{PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
+
+
+def is_draft(path: Path) -> bool:
+    return path.name.startswith(PREFIX) and path.is_dir()
+
+
+def remove_drafts(target: Path) -> None:
+    """Remove what a process that was killed while writing `target` left beside it, or in it."""
+    inside = filter(is_draft, target.iterdir()) if target.is_dir() else []
+    for draft in [*target.parent.glob(_prefix(target) + "*"), *inside]:
+        shutil.rmtree(draft)
 
 
 @contextmanager
@@ -21,7 +38,7 @@ def staged(target: Path) -> Iterator[Path]:
         raise IsADirectoryError(errno.EISDIR, "Is a folder", str(target))
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(target.parent))
-    with TemporaryDirectory(prefix=PREFIX, dir=target.parent) as folder:
+    with TemporaryDirectory(prefix=_prefix(target), dir=target.parent) as folder:
         draft = Path(folder, target.name)
         yield draft
         if target.exists():
@@ -35,5 +52,12 @@ def staged_contents(folder: Path) -> Iterator[Path]:
     with TemporaryDirectory(prefix=PREFIX, dir=folder) as hidden:
         draft = Path(hidden, "draft")
         yield draft
-        for file in list(draft.iterdir()):
-            file.rename(folder / file.name)
+        names = [file.name for file in draft.iterdir()]
+        try:
+            for name in names:
+                (draft / name).rename(folder / name)
+        except BaseException:
+            for name in names:
+                if not (draft / name).exists():
+                    (folder / name).rename(draft / name)
+            raise

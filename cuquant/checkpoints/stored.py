@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -56,6 +56,20 @@ class Entry(NamedTuple):
     parts: Parts  # the one that holds the values or codes comes first
     read: Callable[[], Tensor]
     layout: str | None = None  # None for a tensor that passes through
+    value_shape: Shape | None = None  # of a packed weight, where the header tells it
+
+    @property
+    def shape(self) -> Shape:
+        """That of the values if it is known without reading them, or else of the codes."""
+        return self.first.shape if self.value_shape is None else self.value_shape
+
+    def load(self) -> Tensor:
+        """`read`, with the entry's name and file in any complaint."""
+        try:
+            return self.read()
+        except (TypeError, ValueError) as error:
+            path = self.first.file.path
+            raise ValueError(f"cannot load {self.name} from {path}: {error}") from None
 
     @property
     def first(self) -> Stored:
@@ -77,3 +91,12 @@ def refusal(reason: str) -> Callable[[], NoReturn]:
 
 def present(stored: Parts, *names: str) -> dict[str, Stored]:
     return {name: stored[name] for name in names if name in stored}
+
+
+def swapped(tensor: Any) -> Any:
+    """A view with the last two axes swapped. A quantized one must have blocks along one of them."""
+    if isinstance(tensor, np.ndarray):
+        return tensor.mT
+    *stack, rows, width = tensor.shape
+    scheme = tensor._scheme._replace(axis=-2 if tensor.axis == -1 else -1)
+    return tensor._of(tensor._parts, scheme, ((*stack, width, rows), tensor.dtype))

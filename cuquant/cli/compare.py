@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import cuquant as cq
+from cuquant.checkpoints import comparison, selection
 from cuquant.checkpoints.checkpoint import Checkpoint
-from cuquant.checkpoints.stored import Entry
-from cuquant.cli import devices, gpt_oss, selection, text
-from cuquant.cli.weights import Tally, Weight
-from cuquant.core.formats import FORMATS, RUN_LENGTHS, Block
-
-# Beside each format's default block: the others that models are published with.
-OTHER_BLOCKS: dict[str, tuple[Block, ...]] = {"int8": ("row",), "fp8_e4m3": ("row", (128, 128))}
+from cuquant.checkpoints.weights import Tally
+from cuquant.cli import devices, patterns, text
+from cuquant.core.formats import FORMATS, RUN_LENGTHS
 
 
 class Result(NamedTuple):
@@ -52,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--plot", type=Path, metavar="FILE.png", help="also draw a chart")
-    selection.add_arguments(parser)
+    patterns.add_arguments(parser)
     devices.add_argument(parser)
 
 
@@ -65,13 +62,16 @@ def run(args: argparse.Namespace) -> None:
 
         plot.check_path(args.plot)
     source = Checkpoint(args.source)
-    chosen = selection.choose(source, args.include, args.exclude)
+    chosen = selection.choose(source, args.include, args.exclude).chosen
     xp, place = devices.choose(args.device)
 
-    trials = [(q, None) for q in _quantizers(args.format or FORMATS)]
+    trials: list[comparison.Trial] = [
+        (q, None) for q in comparison.quantizers(args.format or FORMATS)
+    ]
     if args.hadamard:
         trials += [(q, args.hadamard) for q, _ in trials]
-    tallies = _measure(source, chosen, trials, xp)
+    with text.progress(sum(entry.nbytes for entry in chosen)) as bar:
+        tallies = comparison.measure(source, chosen, trials, xp, bar.update)
     results = [_result(*trial, each, worst) for trial, each in zip(trials, tallies, strict=True)]
     values = sum(tally.values for tally in tallies[0].values())
 
@@ -88,34 +88,6 @@ def run(args: argparse.Namespace) -> None:
         _print_tables(results)
     if args.plot:
         plot.draw(results, args.source.name, args.plot)
-
-
-def _quantizers(names: Any) -> list[cq.Quantizer]:
-    quantizers = []
-    for name, format in FORMATS.items():
-        if name in names:
-            quantizers += [cq.Quantizer(name, scale_rule=rule) for rule in format.scale_rules]
-            quantizers += [cq.Quantizer(name, block=block) for block in OTHER_BLOCKS.get(name, ())]
-    return quantizers
-
-
-def _measure(
-    source: Checkpoint, chosen: list[Entry], trials: list[tuple[cq.Quantizer, Any]], xp: Any
-) -> list[dict[str, Tally]]:
-    """Each trial's tally of each tensor. Trials with the same rotation must be adjacent."""
-    experts = gpt_oss.transformers_experts(source)
-    tallies: list[dict[str, Tally]] = [{} for _ in trials]
-    with text.progress(sum(entry.nbytes for entry in chosen)) as bar:
-        for entry in chosen:
-            tensor, measured = source[entry.name], []
-            for rotation in dict.fromkeys(rotation for _, rotation in trials):
-                transposed = gpt_oss.is_transposed(entry, experts)
-                weight = Weight(entry.name, tensor, xp, transposed, rotation or 1)
-                measured += weight.measure([q for q, each in trials if each == rotation])
-            for by_name, tally in zip(tallies, measured, strict=True):
-                by_name[entry.name] = tally
-            bar.update(entry.nbytes)
-    return tallies
 
 
 def _result(

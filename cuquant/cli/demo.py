@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import cuquant as cq
+from cuquant.checkpoints import selection
 from cuquant.checkpoints.checkpoint import Checkpoint
-from cuquant.cli import gpt_oss, selection, text
+from cuquant.checkpoints.stored import swapped
+from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
 from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
 from cuquant.core.formats import MX_BLOCK
@@ -55,9 +57,10 @@ def run(args: argparse.Namespace) -> None:
 def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
     """The largest weight that `mxfp4_matmul` can take, unpacked. Of a stack, the first expert."""
     checkpoint = Checkpoint(path)
-    experts = gpt_oss.transformers_experts(checkpoint)
-    for entry in sorted(selection.choose(checkpoint), key=lambda entry: -entry.nbytes):
-        tensor = checkpoint[entry.name]
+    for entry in sorted(selection.choose(checkpoint).chosen, key=lambda entry: -entry.nbytes):
+        tensor = checkpoint.orientation.as_in_model(entry).load()
+        if checkpoint.orientation.unpacks_in_out(entry.name):
+            tensor = swapped(tensor)
         if tensor.ndim not in (2, 3) or 0 in tensor.shape:
             continue
         if isinstance(tensor, cq.QuantizedArray):
@@ -68,7 +71,7 @@ def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
         name = entry.name
         if weight.ndim == 3:
             name = f"{name}[0]"
-            weight = weight[0].T if gpt_oss.is_transposed(entry, experts) else weight[0]
+            weight = weight[0]
         if entry.layout:
             name += " (quantized already, and unpacked first)"
         if weight.shape[1] % MX_BLOCK == 0:

@@ -3,18 +3,26 @@
 import json
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cuquant.checkpoints.folders import json_object
+from cuquant.checkpoints.layouts import gpt_oss
 from cuquant.checkpoints.safetensors_file import DTYPES, METADATA
-from cuquant.checkpoints.stored import Entry, File, Parts
+from cuquant.checkpoints.settings import Settings, claim
+from cuquant.checkpoints.stored import Entry, File, Parts, Tensor
+from cuquant.core.arrays import Shape
+from cuquant.core.formats import Scheme
 from cuquant.interop import as_array, to_host
 from cuquant.quantized.array import PART_NAMES, QuantizedArray
 
+if TYPE_CHECKING:
+    from cuquant.checkpoints.orientation import Orientation
+
 LAYOUT = "cuquant"
-VERSION = "1"
+# Version 2 adds int4, with its zero points. A file has the oldest version that can hold it.
+VERSIONS = ("1", "2")
 VERSION_KEY, RECORDS_KEY = "cuquant_version", "cuquant_tensors"
 FIELDS = ("format", "block", "axis", "shape", "dtype")
 
@@ -41,7 +49,8 @@ def flatten(tensors: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str
                 arrays[keys[part]] = _on_host(name, array)
         record = {field: getattr(tensor, field) for field in FIELDS}
         records[name] = {**record, "dtype": tensor.dtype.name, "parts": keys}
-    return arrays, {VERSION_KEY: VERSION, RECORDS_KEY: json.dumps(records)}
+    has_int4 = any(record["format"] == "int4" for record in records.values())
+    return arrays, {VERSION_KEY: VERSIONS[has_int4], RECORDS_KEY: json.dumps(records)}
 
 
 def _on_host(name: str, value: Any) -> np.ndarray:
@@ -51,13 +60,17 @@ def _on_host(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def understand(config: Mapping[str, Any], settings: Settings) -> None:
+    claim(config, ["formats"])
+
+
 def entries(file: File, stored: Parts, metadata: Mapping[str, str]) -> Iterator[Entry]:
     if VERSION_KEY not in metadata:
         return
-    if metadata[VERSION_KEY] != VERSION:
+    if metadata[VERSION_KEY] not in VERSIONS:
         raise ValueError(
             f"{file.path} is in version {metadata[VERSION_KEY]} of cuquant's format, and this "
-            f"cuquant reads version {VERSION}; upgrade it"
+            f"cuquant reads up to version {VERSIONS[-1]}; upgrade it"
         )
     what = f"the metadata of {file.path}"
     for name, record in json_object(metadata.get(RECORDS_KEY, ""), what).items():
@@ -65,11 +78,59 @@ def entries(file: File, stored: Parts, metadata: Mapping[str, str]) -> Iterator[
             keys = {"data": record["parts"]["data"], **record["parts"]}
             parts = {key: stored[key] for key in keys.values()}
             fields = {field: record[field] for field in FIELDS}
+            shape = tuple(fields["shape"])
         except (KeyError, TypeError) as error:
             raise ValueError(f"{what} is damaged at {name!r} ({error!r})") from None
-        yield Entry(name, parts, partial(_read, keys, parts, fields), LAYOUT)
+        yield Entry(name, parts, partial(_read, keys, parts, fields), LAYOUT, shape)
 
 
 def _read(keys: Mapping[str, str], parts: Parts, fields: Mapping[str, Any]) -> QuantizedArray:
     arrays: dict[str, Any] = {part: parts[key].read() for part, key in keys.items()}
     return QuantizedArray(**arrays, **fields)
+
+
+class Writer:
+    """Keeps each weight whole, for `flatten`. gpt-oss's experts keep that model's own layout."""
+
+    def __init__(self, orientation: "Orientation") -> None:
+        self._orientation, self._experts = orientation, orientation.gpt_oss_experts
+        self._formats: set[str] = set()
+        self._in_gpt_oss_layout: set[str] = set()
+        self.metadata = gpt_oss.MARK if self._experts else {}
+
+    def pieces(self, entry: Entry, is_quantized: bool) -> list[Entry]:
+        return [entry]
+
+    def joined(self, name: str) -> list[str]:
+        return []
+
+    def check(self, name: str, shape: Shape, scheme: Scheme) -> None:
+        """It holds any."""
+
+    def store(self, entry: Entry, tensor: Tensor) -> dict[str, Any]:
+        if not isinstance(tensor, QuantizedArray):
+            return {entry.name: tensor}
+        is_expert = entry.name in self._experts
+        q: Any = self._orientation.out_in(entry.name, tensor) if is_expert else tensor
+        if parts := gpt_oss.packed_parts(entry, q, is_expert):
+            self._in_gpt_oss_layout.add(entry.name)
+            return parts
+        self._formats.add(q.format)
+        return {entry.name: q}
+
+    def quantization_config(self) -> dict[str, Any] | None:
+        if self._formats:
+            return {"quant_method": LAYOUT, "formats": sorted(self._formats)}
+        if self._in_gpt_oss_layout:
+            return gpt_oss.quantization_config(self._experts - self._in_gpt_oss_layout)
+        return None
+
+    def readers(self) -> str:
+        if self._formats:
+            return "cuquant only. transformers and vLLM need --layout compressed-tensors"
+        if self._in_gpt_oss_layout:
+            return "cuquant.load, and readers of gpt-oss's layout, such as transformers"
+        return "any reader of safetensors, such as transformers"
+
+    def cautions(self) -> list[str]:
+        return []

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cuquant.checkpoints.folders import json_object
+from cuquant.checkpoints.settings import Settings, claim
 from cuquant.checkpoints.stored import Entry, Parts, present
 from cuquant.core.arrays import FLOAT32, UINT8, ceil_div
 from cuquant.quantized.array import QuantizedArray
@@ -18,7 +19,13 @@ SUFFIXES = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 CODE_BOOK_TOLERANCE = 2**-8  # relative: a model cast to bfloat16 takes its code book along
 
 
-def find(key: str, stored: Parts) -> Entry | None:
+def understand(config: Mapping[str, Any], settings: Settings) -> None:
+    """Each weight carries its own state, so the config adds nothing."""
+    own = ("bnb_4bit_", "llm_int8_", "load_in_", "_load_in_")
+    claim(config, [key for key in config if key.startswith(own)])
+
+
+def find(key: str, stored: Parts, settings: Settings) -> Entry | None:
     name, found, _ = key.partition(STATE)
     if not found:
         return None

@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-import cuquant as cq
-from cuquant.checkpoints.stored import Tensor
-from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, Spec, ceil_div, round_up
+from cuquant.checkpoints import orientation
+from cuquant.checkpoints.stored import Tensor, swapped
+from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, ceil_div, round_up
 from cuquant.core.checks import blame
-from cuquant.core.formats import TILE_SIDES
+from cuquant.core.formats import FORMATS, TILE_SIDES, Parts
 from cuquant.interop import to_host
+from cuquant.ops.hadamard import hadamard
+from cuquant.ops.quantization import dequantize, fake_quantize, quantize
+from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.quantizer import Quantizer
 
 HOST_SLAB_VALUES = 2**19
 GPU_SLAB_VALUES = 2**25
@@ -61,39 +65,39 @@ def _energy(values: Array) -> float:
 class Weight:
     """A tensor's values, in float32 on the device of `xp`, which is numpy or cupy.
 
-    `transposed` swaps its last two axes. `rotation` applies an orthogonal Hadamard transform to
-    each run of that many values, or of as many as divide a row.
+    `is_in_out` has blocks run along its last axis but one. Results keep the tensor's shape.
+    `rotation` applies an orthogonal Hadamard transform to each run of that many values, or of as
+    many as divide a row.
     """
 
     def __init__(
-        self, name: str, tensor: Tensor, xp: Any, transposed: bool = False, rotation: int = 1
+        self, name: str, tensor: Tensor, xp: Any, is_in_out: bool = False, rotation: int = 1
     ) -> None:
         self.name, self._xp = name, xp
-        self._dtype = tensor.dtype
-        self._swapped = transposed and tensor.ndim == 3
-        if isinstance(tensor, cq.QuantizedArray) and not _slices_into_rows(tensor):
-            tensor = to_host(cq.dequantize(tensor.map(xp.asarray), FLOAT32))
-        self._tensor = tensor
-        self.shape: Shape = tensor.shape
-        if self._swapped:
-            self.shape = (tensor.shape[0], tensor.shape[2], tensor.shape[1])
+        self._dtype, self._is_in_out = tensor.dtype, is_in_out
+        rows = orientation.transposed(tensor) if is_in_out else tensor
+        if rows is None or (isinstance(rows, QuantizedArray) and not _slices_into_rows(rows)):
+            assert isinstance(tensor, QuantizedArray)
+            values = to_host(dequantize(tensor.map(xp.asarray), FLOAT32))
+            rows = values.mT if is_in_out else values
+        self._tensor = rows
+        self.shape: Shape = rows.shape
         *stack, self._rows, self._width = (1, 1, *self.shape)
         self._count = math.prod(stack)
         self._rotation = math.gcd(rotation, self._width)
 
     def _matrices(self) -> Iterator[Any]:
         tensor = self._tensor
-        if isinstance(tensor, np.ndarray) and not self._swapped:
+        if isinstance(tensor, np.ndarray):
             yield from tensor.reshape(self._count, self._rows, self._width)
         elif tensor.ndim == 2:
             yield tensor
         else:
-            for index in range(self._count):
-                yield self._float32(tensor[index]).T if self._swapped else tensor[index]
+            yield from (tensor[index] for index in range(self._count))
 
     def _float32(self, piece: Any) -> Array:
-        if isinstance(piece, cq.QuantizedArray):
-            return cq.dequantize(piece.map(self._xp.asarray), FLOAT32)
+        if isinstance(piece, QuantizedArray):
+            return dequantize(piece.map(self._xp.asarray), FLOAT32)
         return self._xp.asarray(piece).astype(FLOAT32, order="C")
 
     def _slabs(self) -> Iterator[tuple[int, int, Array]]:
@@ -104,21 +108,24 @@ class Weight:
             for start in range(0, self._rows if self._width else 0, height):
                 slab = self._float32(matrix[start : start + height])
                 if self._rotation > 1:
-                    slab = cq.hadamard(slab, self._rotation**-0.5, block=self._rotation)
+                    slab = hadamard(slab, self._rotation**-0.5, block=self._rotation)
                 yield index, start, slab
 
     @cached_property
-    def _peak(self) -> float:
+    def peak(self) -> float:
         return max((float(abs(slab).max()) for _, _, slab in self._slabs()), default=0.0)
 
-    def _as_if_whole(self, slab: Array, quantizer: cq.Quantizer) -> Array:
-        """`slab` with a row after its last tile that gives it the whole tensor's scale."""
-        if quantizer.block != "tensor" and quantizer.format != "nvfp4":
+    def _as_if_whole(self, slab: Array, quantizer: Quantizer, peak: float | None = None) -> Array:
+        """What to quantize so that `slab` gets the bytes that it would as part of the tensor."""
+        if FORMATS[quantizer.format].scaling.takes_value_dtype:
+            return slab.astype(self._dtype)
+        if quantizer._recipe.scheme.widest_block != "tensor":
             return slab
+        # A row after the last tile gives it the whole tensor's scale.
         rows = round_up(len(slab), _tile_rows(quantizer)) + 1
         padded = self._xp.zeros((rows, self._width), FLOAT32)
         padded[: len(slab)] = slab
-        padded[-1, :1] = self._peak
+        padded[-1, :1] = self.peak if peak is None else peak
         return padded
 
     def _signal(self, slab: Array) -> float:
@@ -135,63 +142,68 @@ class Weight:
             )
         return noise
 
-    def _parts(self, quantizer: cq.Quantizer) -> tuple[Spec, ...]:
+    def _parts(self, quantizer: Quantizer) -> Parts:
         with blame(self.name):
-            return quantizer._recipe.scheme.parts(self.shape, None, np.dtype(np.float32))
+            return quantizer._recipe.scheme.parts(self.shape, None, self._dtype)
 
-    def measure(self, quantizers: list[cq.Quantizer]) -> list[Tally]:
+    def measure(self, quantizers: list[Quantizer]) -> list[Tally]:
         tallies = []
         for parts in map(self._parts, quantizers):
             tallies.append(Tally(math.prod(self.shape), sum(p.nbytes for p in parts if p)))
         for _, _, slab in self._slabs():
             signal = self._signal(slab)
             for quantizer, tally in zip(quantizers, tallies, strict=True):
-                rounded = cq.fake_quantize(self._as_if_whole(slab, quantizer), quantizer)
+                whole = self._as_if_whole(slab, quantizer)
+                if whole.dtype == FLOAT32:
+                    rounded = fake_quantize(whole, quantizer)
+                else:  # whose result would be rounded to that type
+                    rounded = dequantize(quantize(whole, quantizer), FLOAT32)
                 tally.add(Tally(signal=signal, noise=self._noise(slab, rounded, quantizer.format)))
         return tallies
 
-    def quantize(self, quantizer: cq.Quantizer) -> tuple[cq.QuantizedArray, Tally]:
-        """The bytes that `cuquant.quantize` gives for the whole tensor, on the host."""
-        specs = self._parts(quantizer)
-        data, scales = np.empty(*specs[0]), np.empty(*specs[1])
-        tile_rows = _tile_rows(quantizer)
-        tensor_scale, tally = None, Tally(math.prod(self.shape))
+    def quantize(
+        self, quantizer: Quantizer, peak: float | None = None
+    ) -> tuple[QuantizedArray, Tally]:
+        """The bytes that `cuquant.quantize` gives for the whole tensor, on the host.
+
+        A scale for the whole tensor is made for `peak`, if that is given in place of its own.
+        """
+        specs = self._parts(quantizer)._asdict()
+        parts: dict[str, Any] = {name: np.empty(*spec) for name, spec in specs.items() if spec}
+        tally = Tally(math.prod(self.shape))
         for index, start, slab in self._slabs():
             signal = self._signal(slab)
-            packed = cq.quantize(self._as_if_whole(slab, quantizer), quantizer)
-            noise = self._noise(slab, cq.dequantize(packed), quantizer.format)
+            packed = quantize(self._as_if_whole(slab, quantizer, peak), quantizer)
+            noise = self._noise(slab, dequantize(packed, FLOAT32), quantizer.format)
             tally.add(Tally(signal=signal, noise=noise))
-            packed = packed.get()
-            self._place(data, index, start, packed.data[: len(slab)])
-            if scales.ndim:
-                real = packed.scales[: ceil_div(len(slab), tile_rows)]
-                self._place(scales, index, start // tile_rows, real)
-            else:
-                scales = packed.scales
-            tensor_scale = packed.tensor_scale
-        whole = cq.QuantizedArray(
-            data,
-            scales,
-            quantizer.format,
+            for name, whole in parts.items():
+                part = to_host(getattr(packed, name))
+                if whole.ndim:
+                    step = 1 if name == "data" else _tile_rows(quantizer)
+                    self._place(whole, index, start // step, part[: ceil_div(len(slab), step)])
+                else:
+                    whole[...] = part
+        q = QuantizedArray(
+            **parts,
+            format=quantizer.format,
             shape=self.shape,
             dtype=self._dtype,
             block=quantizer.block,
-            tensor_scale=tensor_scale,
         )
-        tally.nbytes = whole.nbytes
-        return whole, tally
+        tally.nbytes = q.nbytes
+        return swapped(q) if self._is_in_out else q, tally
 
     def _place(self, whole: np.ndarray, index: int, start: int, rows: np.ndarray) -> None:
         whole.reshape(self._count, -1, rows.shape[-1])[index, start : start + len(rows)] = rows
 
-    def unpack(self, transposed: bool = False) -> tuple[np.ndarray, Tally]:
-        """The values in bfloat16 on the host, with the last two axes swapped if `transposed`."""
-        swap = transposed and len(self.shape) == 3
-        shape = (self.shape[0], self._width, self._rows) if swap else self.shape
-        whole = np.empty(shape, BFLOAT16)
-        stack = (
-            whole.swapaxes(1, 2) if swap else whole.reshape(self._count, self._rows, self._width)
-        )
+    def unpack(self) -> tuple[np.ndarray, Tally]:
+        """The values in bfloat16 on the host."""
+        if self._is_in_out:
+            whole = np.empty((*self.shape[:-2], self._width, self._rows), BFLOAT16)
+            stack = whole.reshape(self._count, self._width, self._rows).mT
+        else:
+            whole = np.empty(self.shape, BFLOAT16)
+            stack = whole.reshape(self._count, self._rows, self._width)
         tally = Tally(whole.size, whole.nbytes)
         for index, start, slab in self._slabs():
             signal, rounded = self._signal(slab), slab.astype(BFLOAT16)
@@ -201,9 +213,9 @@ class Weight:
         return whole, tally
 
 
-def _slices_into_rows(q: cq.QuantizedArray) -> bool:
+def _slices_into_rows(q: QuantizedArray) -> bool:
     return q.ndim in (2, 3) and q.axis == -1 and q.groups is None
 
 
-def _tile_rows(quantizer: cq.Quantizer) -> int:
+def _tile_rows(quantizer: Quantizer) -> int:
     return quantizer.block[0] if isinstance(quantizer.block, tuple) else 1

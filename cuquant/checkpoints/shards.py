@@ -1,26 +1,26 @@
-"""Writes a converted checkpoint, as one file or as a model folder."""
+"""Writes tensors as one file, or as shards with their index."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cuquant.checkpoints import folders, native
+from cuquant.checkpoints import folders
+from cuquant.checkpoints.layouts import native
 from cuquant.checkpoints.safetensors_file import write_safetensors
 from cuquant.checkpoints.stored import Tensor
 
 MOST_SHARD_BYTES = 5 * 10**9  # a shard is held in memory until it is written
-WEIGHT_SUFFIXES = (
-    *(".safetensors", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite"),
-    *(".index.json", *folders.PICKLE_SUFFIXES),
-)
 
 
 class FileWriter:
-    def __init__(self, path: Path, metadata: Mapping[str, str]) -> None:
-        self._path, self._metadata = path, metadata
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._metadata: dict[str, str] = {}
         self._pending: dict[str, Tensor] = {}
+
+    def start_shard(self, metadata: Mapping[str, str]) -> None:
+        self._metadata |= metadata
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         self._pending |= tensors
@@ -42,12 +42,15 @@ class FileWriter:
 class FolderWriter(FileWriter):
     """Writes shards named after `stem` and, if there are several, their index."""
 
-    def __init__(self, path: Path, metadata: Mapping[str, str], stem: str) -> None:
-        super().__init__(path, metadata)
-        self._stem = stem
+    def __init__(self, path: Path, stem: str, index_metadata: Mapping[str, Any]) -> None:
+        super().__init__(path)
+        self._stem, self._index_metadata = stem, index_metadata
         self._shards: list[dict[str, int]] = []
         self._pending_bytes = 0
         path.mkdir()
+
+    def start_shard(self, metadata: Mapping[str, str]) -> None:
+        self._metadata = dict(metadata)
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
@@ -72,16 +75,10 @@ class FolderWriter(FileWriter):
             weight_map |= dict.fromkeys(sizes, name)
         if count > 1:
             total = sum(sum(sizes.values()) for sizes in self._shards)
-            contents = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            metadata = {**self._index_metadata, "total_size": total}
+            contents = {"metadata": metadata, "weight_map": weight_map}
             write_json(self._path / (self._stem + folders.INDEX_SUFFIX), contents)
 
 
 def write_json(path: Path, contents: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(contents, indent=2) + "\n")
-
-
-def copy_companions(source: Path, target: Path) -> None:
-    """Copy the tokenizer, the licence and whatever else is neither weights nor about them."""
-    for file in folders.visible_files(source):
-        if not file.name.lower().endswith((*WEIGHT_SUFFIXES, "hf_quant_config.json")):
-            shutil.copyfile(file, target / file.name)

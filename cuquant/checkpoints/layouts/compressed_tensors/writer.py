@@ -1,0 +1,207 @@
+"""Writes a model's weights so that transformers and vLLM open them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+from cuquant.checkpoints import naming
+from cuquant.checkpoints.layouts.compressed_tensors import config, tensors
+from cuquant.checkpoints.stored import Entry, Tensor
+from cuquant.core.arrays import Shape
+from cuquant.core.checks import blame
+from cuquant.core.formats import FORMATS, RUN_LENGTHS, Scheme
+from cuquant.quantized.array import QuantizedArray
+
+if TYPE_CHECKING:
+    from cuquant.checkpoints.orientation import Orientation
+
+# vLLM makes one matrix of each set, so they need one scheme and one nvfp4 global scale.
+JOINED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+# The layout has no stacks. These models' experts are also read as a linear layer each.
+ALWAYS_SPLIT = ("llama4", "llama4_text")
+MAY_SPLIT = (
+    *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "olmoe"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", *ALWAYS_SPLIT),
+)
+# Output heads that may share the embedding's weight, and so have no tensor to show them.
+TIED_HEADS = ("lm_head", "proj_out", "vocab_projector", "decoder")
+EXPERT = re.compile(r"(?P<layer>.*\bexperts)\.\d+\.(?P<projection>\w+)")
+
+
+class Writer:
+    def __init__(self, orientation: "Orientation") -> None:
+        self._orientation = orientation
+        self._read_stack = lru_cache(1)(lambda read: read())  # its pieces are asked for in turn
+        self._schemes: dict[str, Scheme] = {}  # by module
+        self._widths: dict[Scheme, set[int]] = defaultdict(set)
+        self._global_scales: dict[str, float] = {}
+        self._left_alone: list[str] = []
+        self._plain_stacks: set[str] = set()
+        self.metadata: dict[str, str] = {}
+
+    def pieces(self, entry: Entry, is_quantized: bool) -> list[Entry]:
+        stack, model_type = naming.EXPERT_STACK.fullmatch(entry.name), self._orientation.model_type
+        splits = model_type in (MAY_SPLIT if is_quantized else ALWAYS_SPLIT)
+        if not stack or not splits or len(entry.shape) != 3:
+            return [entry]
+        count, rows, width = entry.shape
+        if self._orientation.unpacks_in_out(entry.name):
+            rows, width = width, rows
+        layers = ("gate", "up") if stack["layer"] == "gate_up" else ("down",)
+        if rows % len(layers):
+            return [entry]
+        height = rows // len(layers)
+
+        def read_stack() -> Tensor:
+            return self._orientation.out_in(entry.name, entry.read())
+
+        def read(expert: int, start: int) -> Tensor:
+            return self._read_stack(read_stack)[expert][start : start + height]
+
+        return [
+            entry._replace(
+                name=f"{stack['module']}.{expert}.{layer}_proj.weight",
+                read=partial(read, expert, index * height),
+                value_shape=(height, width),
+            )
+            for expert in range(count)
+            for index, layer in enumerate(layers)
+        ]
+
+    def joined(self, name: str) -> list[str]:
+        parent, dot, layer = name.removesuffix(".weight").rpartition(".")
+        layers = next((each for each in JOINED if layer in each), ())
+        return [f"{parent}{dot}{each}.weight" for each in layers]
+
+    def check(self, name: str, shape: Shape, scheme: Scheme) -> None:
+        with blame(f"{tensors.LAYOUT} cannot hold {name}"):
+            is_linear = len(shape) == 2 and name.endswith(".weight")
+            if not is_linear or naming.is_embedding(name) or self._orientation.unpacks_in_out(name):
+                raise ValueError("it holds only linear layers, [out, in]; exclude this one")
+            config.check_scheme(scheme)
+            block, width = scheme.block, shape[1]
+            if isinstance(block, int) and width % block:
+                blocks = FORMATS[scheme.format].blocks
+                fitting = [n for n in RUN_LENGTHS if n < block and not width % n and n in blocks]
+                advice = f"a block of {fitting[-1]} does" if fitting else "exclude it"
+                raise ValueError(
+                    f"a block of {block} does not divide its rows of {width}; {advice}"
+                )
+
+    def store(self, entry: Entry, tensor: Tensor) -> dict[str, Tensor]:
+        name, module = entry.name, entry.name.removesuffix(".weight")
+        if not isinstance(tensor, QuantizedArray):
+            if stack := naming.EXPERT_STACK.fullmatch(name):
+                self._plain_stacks.add(stack["module"])
+            elif name != module and tensor.ndim == 2:
+                self._left_alone.append(module)
+            return {name: tensor}
+        self.check(name, tensor.shape, tensor._scheme)
+        with blame(f"{tensors.LAYOUT} cannot hold {name}"):
+            if tensor.groups is not None:
+                raise ValueError("it has no groups of rows")
+            parts = tensors.encode(tensor)
+        self._schemes[module] = tensor._scheme
+        self._widths[tensor._scheme].add(tensor.shape[1])
+        if tensor.tensor_scale is not None:
+            self._global_scales[name] = float(tensor.tensor_scale)
+        return {name + suffix: part for suffix, part in parts.items()}
+
+    def quantization_config(self) -> dict[str, Any] | None:
+        if not self._schemes:
+            return None
+        groups = [
+            {"targets": targets, **config.describe(scheme, self._widths[scheme])}
+            for scheme, targets in self._targets().items()
+        ]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": tensors.LAYOUT,
+            "format": formats.pop() if len(formats) == 1 else config.MIXED,
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
+            "ignore": self._ignored(),
+        }
+
+    def _targets(self) -> dict[Scheme, list[str]]:
+        if len(self._widths) == 1:
+            return {scheme: ["Linear"] for scheme in self._widths}
+        schemes: dict[str, Scheme] = {}
+        for module, scheme in self._schemes.items():
+            target = module
+            if expert := EXPERT.fullmatch(module):  # transformers looks for a pattern of experts
+                target = rf"re:{re.escape(expert['layer'])}\.\d+\.{expert['projection']}$"
+            if schemes.setdefault(target, scheme) != scheme:
+                raise ValueError(f"{tensors.LAYOUT} needs one scheme for the experts like {module}")
+        return {each: [t for t in schemes if schemes[t] == each] for each in self._widths}
+
+    def _ignored(self) -> list[str]:
+        """Each module by name, then by its end: transformers renames some as it loads them."""
+        taken = {end for module in self._schemes for end in _ends(module)}
+        modules = [*self._left_alone, *(["lm_head"] if "lm_head" not in taken else [])]
+        ends = [
+            next((end for end in _ends(module) if end not in taken and end[0].isalpha()), None)
+            for module in (*modules, *TIED_HEADS)
+        ]
+        patterns = [rf"re:(.*\.)?{re.escape(end)}$" for end in ends if end]
+        patterns += [rf"re:{re.escape(module)}(\..*)?$" for module in sorted(self._plain_stacks)]
+        return list(dict.fromkeys([*modules, *patterns]))
+
+    def readers(self) -> str:
+        if not self._schemes:
+            return "any reader of safetensors"
+        return "cuquant.load, transformers with compressed-tensors, and vLLM"
+
+    def cautions(self) -> list[str]:
+        cautions = []
+        weights = [f"{module}.weight" for module in self._schemes]
+        if name := self._first_unlike(weights, self._global_scales):
+            cautions.append(
+                f"vLLM would misread {name}: the layers that it joins to it have other global "
+                "scales. Converting with the format nvfp4 gives them one"
+            )
+        schemes = dict(zip(weights, self._schemes.values(), strict=True))
+        plain = dict.fromkeys(f"{module}.weight" for module in self._left_alone)
+        if name := self._first_unlike(weights, schemes | plain):
+            cautions.append(f"vLLM needs one scheme for {name} and the layers that it joins to it")
+        if self._orientation.model_type not in ALWAYS_SPLIT:
+            experts = {self._schemes[m] for m in self._schemes if EXPERT.fullmatch(m)}
+            if not all(map(_transformers_reads_experts, experts)):
+                cautions.append(
+                    "transformers misreads these experts. It reads them as symmetric int4, int8, "
+                    "mxfp4, or FP8 by rows"
+                )
+            elif experts and any(map(EXPERT.fullmatch, self._left_alone)):
+                cautions.append("transformers misreads experts of which only some are quantized")
+        return cautions
+
+    def _first_unlike(self, names: Iterable[str], traits: dict[str, Any]) -> str | None:
+        """The first weight whose trait differs from that of one that is joined to it."""
+        for name in names:
+            if len({traits[each] for each in self.joined(name) if each in traits}) > 1:
+                return name
+        return None
+
+
+def _ends(module: str) -> Collection[str]:
+    """`c`, `b.c` and `a.b.c`, of `a.b.c`."""
+    pieces = module.split(".")
+    return [".".join(pieces[start:]) for start in reversed(range(len(pieces))) if pieces[start]]
+
+
+def _transformers_reads_experts(scheme: Scheme) -> bool:
+    """It stacks experts as it loads them, and that code knows one plain scale for each."""
+    if scheme.format == "fp8_e4m3":
+        return isinstance(scheme.block, str)
+    return scheme.symmetric and scheme.format in ("int4", "int8", "mxfp4")
