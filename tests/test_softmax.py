@@ -255,3 +255,11 @@ def test_plans_fit_every_gpu(device):
 def test_bad_arguments(backend, call, error, message):
     with pytest.raises(error, match=message):
         call(backend.put(normal((4, 8))))
+
+
+def test_each_block_of_a_cluster_adds_its_peak_to_a_delayed_scale(kernels):
+    for place in (0, 9000, 18431):
+        x, delayed = np.zeros((1, 18432), BFLOAT16), cq.DelayedScaling("fp8_e4m3", history=1)
+        x[0, place] = 100
+        cq.softmax(kernels.put(x), quantize=delayed)
+        assert host(delayed.amax_history).tolist() == [1]

@@ -106,11 +106,12 @@ class SimulatedGpu:
         planned = [pack_field(parameter).size for parameter in launch.parameters]
         assert planned == declared, f"parameter sizes of {launch.kernel.name}"
         shape = (ctypes.c_uint * 6)(*launch.grid, *launch.block)
-        low, high = (ctypes.c_ulong * 2).in_dll(library, "static_memory")
-        static = Region(low, high - low, True, b"static memory")
+        start, middle, end = (ctypes.c_ulong * 3).in_dll(library, "static_memory")
+        constants = Region(start, middle - start, False, b"the constants")
+        static_shared = Region(middle, end - middle, True, b"static shared memory")
 
         def run(stream):
-            regions = (Region * (len(_regions) + 1))(*_regions, static)
+            regions = (Region * (len(_regions) + 2))(*_regions, constants, static_shared)
             error = scheduler().run_grid(
                 *(library.run_thread, parameters, shape, launch.cluster, launch.shared_bytes),
                 *(regions, len(regions)),

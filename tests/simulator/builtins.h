@@ -190,10 +190,10 @@ template <class... Parameters>
 
 }  // namespace sim
 
-// The linker's names for the ends of this library, which holds constants and static shared memory.
-extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
-extern "C"
-    __attribute__((visibility("default"))) char* const static_memory[] = {__ehdr_start, _end};
+// The linker's names for the start of this library, of its static shared memory, and for its end.
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], __bss_start[], _end[];
+extern "C" __attribute__((visibility("default"))) char* const static_memory[] = {__ehdr_start,
+                                                                                 __bss_start, _end};
 
 #define EXPORT_KERNEL(...)                                                            \
   extern "C" __attribute__((visibility("default"))) void run_thread(void** values) {  \

@@ -107,6 +107,26 @@ unsigned long shared_bytes;
 bool progressed;
 const char* error;
 
+// A __shared__ variable is one static in C++, so the blocks of a cluster take turns to have it.
+struct StaticShared {
+  char* start;
+  std::vector<char> saved[kMostRanks];
+  int owner;
+
+  void reset(const Region& region) {
+    start = reinterpret_cast<char*>(region.start);
+    std::fill_n(saved, ranks, std::vector<char>(start, start + region.bytes));
+    owner = 0;
+  }
+
+  void hand_to(int rank) {
+    if (rank == owner) return;
+    std::copy_n(start, saved[owner].size(), saved[owner].begin());
+    std::copy(saved[rank].begin(), saved[rank].end(), start);
+    owner = rank;
+  }
+} static_shared;
+
 void run_thread() {
   entry(parameters);
   current->done = true;
@@ -150,6 +170,7 @@ void run_cluster(dim3 first, int threads, bool backwards) {
       current = &fibers[backwards ? count - 1 - i : i];
       threadIdx = current->index;
       blockIdx = blocks[current->rank].index;
+      static_shared.hand_to(current->rank);
       if (!current->done) switch_stack(&scheduler, current->resume);
     }
     if (!progressed && !error) error = "deadlock: every thread that is left is waiting";
@@ -200,7 +221,8 @@ const unsigned char* exchange(const void* mine, int bytes) {
   return lanes;
 }
 
-// Gives null, or what went wrong. `shape` is the grid, then the block.
+// Gives null, or what went wrong. `shape` is the grid, then the block. The last of the
+// regions is static shared memory.
 extern "C" const char* run_grid(Entry kernel, void** values, const dim3* shape, int cluster,
                                 unsigned long dynamic_bytes, const Region* regions,
                                 int region_count) {
@@ -220,6 +242,7 @@ extern "C" const char* run_grid(Entry kernel, void** values, const dim3* shape, 
            "dynamic shared memory"});
   }
   std::for_each(regions, regions + region_count, allow);
+  static_shared.reset(regions[region_count - 1]);
 
   const unsigned mode = _mm_getcsr();
   _mm_setcsr(mode | kFlushSubnormals);

@@ -24,7 +24,7 @@ int thread_in_block();
 int cluster_rank();
 int cluster_size();
 
-// Static __shared__ variables exist once, so a kernel with clusters must use dynamic memory.
+// A block can reach only the dynamic shared memory of another, and not its __shared__ variables.
 unsigned char* dynamic_shared(int rank);
 unsigned long dynamic_shared_bytes();
 
