@@ -110,7 +110,7 @@ class Quantizing:
         own, recipe = options
         values, *others = self._plain.reference(own, *arrays[: self._count])
         assert values is not None
-        return (*host.quantize(recipe, values, *arrays[self._count :]), *others)
+        return (host.quantize(recipe, values, *arrays[self._count :]), *others)
 
     def _plan(self, plan: Plan, options: tuple[Any, Recipe], *buffers: Any) -> None:
         own, recipe = options

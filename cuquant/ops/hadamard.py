@@ -22,6 +22,7 @@ from cuquant.cuda import hadamard as gpu
 from cuquant.interop import call_one
 from cuquant.ops.fusion import AnyQuantizer, Quantizing
 from cuquant.reference import hadamard as host
+from cuquant.reference.slabs import LazyArray
 
 LONGEST = 2**20
 
@@ -57,7 +58,7 @@ def _results(
 
 def _reference(
     options: HadamardOptions, x: np.ndarray, signs: np.ndarray | None, scale: np.ndarray | None
-) -> tuple[np.ndarray]:
+) -> tuple[LazyArray]:
     factor = float(FLOAT32.type(options.scale if scale is None else scale))
     return (host.hadamard(x, factor, options.axis, options.block, signs, options.transpose),)
 

@@ -6,6 +6,7 @@ from cuquant.core.arrays import BOOL, UINT8, Array, Spec
 from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.cuda import prune as gpu
 from cuquant.interop import call_one
+from cuquant.reference.slabs import LazyArray
 
 
 def _pruned(options: None, x: Spec, mask: Spec) -> tuple[Spec]:
@@ -15,8 +16,10 @@ def _pruned(options: None, x: Spec, mask: Spec) -> tuple[Spec]:
     return (x,)
 
 
-def _reference(options: None, x: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray]:
-    return (np.where(mask != 0, x, np.zeros((), x.dtype)),)
+def _reference(options: None, x: np.ndarray, mask: np.ndarray) -> tuple[LazyArray]:
+    x, zero = np.atleast_1d(x), np.zeros((), x.dtype)
+    mask = np.broadcast_to(mask, x.shape)
+    return (LazyArray(x.shape, x.dtype, lambda box: np.where(mask[box] != 0, x[box], zero)),)
 
 
 def _gradient(request: Request, options: None, grad: Array, mask: Array) -> Gradients:

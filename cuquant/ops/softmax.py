@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from cuquant.core import checks
 from cuquant.core.arrays import Array, Spec
 from cuquant.core.op import RESULT, Gradients, Op, Operand, Request, Rule
@@ -26,20 +24,10 @@ def _forward_results(options: SoftmaxOptions, x: Spec) -> tuple[Spec]:
     return (x,)
 
 
-def _forward_reference(options: SoftmaxOptions, x: np.ndarray) -> tuple[np.ndarray]:
-    return (host.softmax(x, *options),)
-
-
 def _backward_results(options: SoftmaxOptions, grad: Spec, y: Spec) -> tuple[Spec]:
     if grad.shape != y.shape:
         raise ValueError(f"grad must have y's shape {list(y.shape)}, not {list(grad.shape)}")
     return _forward_results(options, y)
-
-
-def _backward_reference(
-    options: SoftmaxOptions, grad: np.ndarray, y: np.ndarray
-) -> tuple[np.ndarray]:
-    return (host.softmax_backward(grad, y, *options),)
 
 
 def _gradient(request: Request, options: Any, grad: Array, y: Array) -> Gradients:
@@ -50,7 +38,7 @@ SOFTMAX = Op(
     "softmax",
     (Operand("x", reusable=True),),
     _forward_results,
-    _forward_reference,
+    host.softmax,
     gpu.softmax,
     gradient=Rule(_gradient, (RESULT,)),
 )
@@ -59,7 +47,7 @@ SOFTMAX_BACKWARD = Op(
     "softmax_backward",
     (Operand("grad", reusable=True), Operand("y", reusable=True)),
     _backward_results,
-    _backward_reference,
+    host.softmax_backward,
     gpu.softmax_backward,
 )
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType, ceil_div
+from cuquant.core.arrays import FLOAT32, FLOAT64, INT8, UINT8, UINT32, UINT64, DType
 from cuquant.core.formats import INT4_ZERO, INTEGER4, INTEGER8, NF4, Element
 
 NAN = np.uint32(0x7FFFFFFF).view(FLOAT32)  # the NaN that GPU arithmetic gives
@@ -65,7 +65,9 @@ def nearest(element: Element, values: np.ndarray) -> np.ndarray:
     return decode(element, encode(element, values)).astype(FLOAT32)
 
 
-def disturb(element: Element, values: np.ndarray, seed: np.ndarray) -> np.ndarray:
+def round_at_random(
+    element: Element, values: np.ndarray, seed: np.ndarray, indices: np.ndarray
+) -> np.ndarray:
     """One of the two elements around each value: the farther from 0 if noise carries it there."""
     magnitudes, steps = np.abs(values), np.float32(1)
     if element is not INTEGER8:
@@ -74,15 +76,17 @@ def disturb(element: Element, values: np.ndarray, seed: np.ndarray) -> np.ndarra
         binades = (magnitudes.view(UINT32) & np.uint32(0x7F800000)).view(FLOAT32)
         steps = np.maximum(binades, 2.0**info.minexp) * 2.0**-info.nmant
     fractions, below = np.modf(magnitudes / steps)
-    goes_up = fractions >= 1 - _noise(seed, values.size).reshape(values.shape)
+    goes_up = fractions >= 1 - _noise(seed, indices.ravel()).reshape(values.shape)
     return np.copysign((below + goes_up) * steps, values)
 
 
-def _noise(seed: np.ndarray, count: int) -> np.ndarray:
+def _noise(seed: np.ndarray, indices: np.ndarray) -> np.ndarray:
     """Odd multiples of 2^-16 between 0 and 1, eight from each output of the generator."""
-    counters = np.empty((ceil_div(count, 8), 2), UINT64)
-    counters[:, 0], counters[:, 1] = np.arange(len(counters)), seed.astype(UINT64)
-    draws = philox(counters.view(UINT32)).view(np.uint16).ravel()[:count]
+    outputs, places = np.divmod(indices, 8)
+    is_first = np.diff(outputs, prepend=-1) != 0
+    counters = np.empty((np.count_nonzero(is_first), 2), UINT64)
+    counters[:, 0], counters[:, 1] = outputs[is_first], seed.astype(UINT64)
+    draws = philox(counters.view(UINT32)).view(np.uint16)[is_first.cumsum() - 1, places]
     return (draws | 1).astype(FLOAT32) * 2.0**-16
 
 

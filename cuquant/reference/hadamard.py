@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT64, next_power_of_two
+from cuquant.core.arrays import FLOAT64, next_power_of_two, round_up
+from cuquant.reference.slabs import Box, LazyArray, shape_of, slabs, with_side, within
 
 RADIX = 64  # the widest factor applied at once, as a matrix product
 
@@ -32,15 +33,29 @@ def hadamard(
     block: int | None,
     signs: np.ndarray | None,
     transpose: bool,
-) -> np.ndarray:
-    moved = np.moveaxis(np.atleast_1d(x), axis, -1)
-    length = block or moved.shape[-1]
-    flips = 1.0 if signs is None else signs[:length].astype(FLOAT64)
-    if not x.size:
-        return x.copy()
-    runs = np.zeros((x.size // length, next_power_of_two(length)), FLOAT64)
-    runs[:, :length] = moved.reshape(-1, length)
-    if not transpose:
-        runs[:, :length] *= flips
-    result = _transform(runs)[:, :length] * (scale * flips if transpose else scale)
-    return np.moveaxis(result.astype(x.dtype).reshape(moved.shape), -1, axis).reshape(x.shape)
+) -> LazyArray:
+    x = np.atleast_1d(x)
+    length = block or x.shape[axis] or 1
+    flips = np.ones(()) if signs is None else signs[:length]
+
+    def transformed(values: np.ndarray) -> np.ndarray:
+        moved = np.moveaxis(values, axis, -1)
+        runs = np.zeros((values.size // length, next_power_of_two(length)), FLOAT64)
+        runs[:, :length] = moved.reshape(-1, length)
+        if not transpose:
+            runs[:, :length] *= flips.astype(FLOAT64)
+        result = _transform(runs)[:, :length]
+        result *= scale * flips.astype(FLOAT64) if transpose else scale
+        return np.moveaxis(result.astype(x.dtype).reshape(moved.shape), -1, axis)
+
+    def read(box: Box) -> np.ndarray:
+        """A quantizer's slab may cut runs, which are then transformed whole and cut afterwards."""
+        values, wanted = np.empty(shape_of(box), x.dtype), box[axis]
+        runs = slice(wanted.start // length * length, round_up(wanted.stop, length))
+        for slab in slabs(with_side(box, axis, runs), {axis: length}) if values.size else ():
+            side = slice(max(slab[axis].start, wanted.start), min(slab[axis].stop, wanted.stop))
+            kept = with_side(slab, axis, side)
+            values[within(kept, box)] = transformed(x[slab])[within(kept, slab)]
+        return values
+
+    return LazyArray(x.shape, x.dtype, read, axis, length)

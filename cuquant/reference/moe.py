@@ -65,7 +65,8 @@ def moe(
 
         hidden = np.empty((*indices.shape, width), x.dtype)
         for tokens in spans(len(x), rows_within(SLAB_VALUES, slots * 2 * width)):
-            (hidden[tokens],) = activations.forward(layer.activation, both_sides[tokens], None)
+            (activated,) = activations.forward(layer.activation, both_sides[tokens], None)
+            activated.write(hidden[tokens])
 
         products = np.empty((*indices.shape, depth), FLOAT32)
         _grouped_product(hidden, indices, down, down_bias, False, products)

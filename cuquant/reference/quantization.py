@@ -1,155 +1,223 @@
-"""quantize and its relatives on the host."""
+"""quantize and its relatives on the host, a slab at a time.
 
+Slabs are boxes of the values' own shape. Their contents are handled with the blocked axis last.
+"""
+
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, UINT8, DType, Shape, ceil_div
-from cuquant.core.checks import axis_index
-from cuquant.core.formats import FORMATS, INT4_SCALING, INT4_ZERO, INTEGER4, INTEGER8, Parts, Scheme
+from cuquant.core.arrays import FLOAT32, UINT8, DType, ceil_div
+from cuquant.core.formats import (
+    FORMATS,
+    INT4_SCALING,
+    INT4_ZERO,
+    INTEGER4,
+    INTEGER8,
+    PART_NAMES,
+    Parts,
+)
 from cuquant.core.options import Decoding, Recipe
 from cuquant.reference import elements, scales
-from cuquant.reference.blocks import Blocks, group_ends
+from cuquant.reference.blocks import Blocks, PartLayout, Slab
+from cuquant.reference.slabs import (
+    SLAB_VALUES,
+    Box,
+    LazyArray,
+    LazyResults,
+    remembering_last,
+    shape_of,
+    slabs,
+    whole,
+    within,
+)
+
+SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
+
+
+class Operands(NamedTuple):
+    """A quantizer's arrays."""
+
+    scale: np.ndarray | None
+    seed: np.ndarray | None
+    groups: np.ndarray | None
+    delayed_multiplier: np.ndarray | None
+    history: np.ndarray | None
 
 
 class Scaled(NamedTuple):
-    """Values in units of their element, with the blocked axis last, ready to round to nearest."""
+    """A slab's values in units of their element, ready to round to nearest, and their scales."""
 
+    slab: Slab
     values: np.ndarray
     scales: np.ndarray
     tensor_scale: np.ndarray | None
     zero_points: np.ndarray | None
-    offsets: np.ndarray | np.float32  # the element that stands for zero
     decoded_scales: np.ndarray  # broadcasts against `values`
 
 
-def quantize(recipe: Recipe, x: np.ndarray, *operands: Any) -> Parts:
+def quantize(recipe: Recipe, x: np.ndarray | LazyArray, *arrays: Any) -> LazyResults:
+    element, operands = FORMATS[recipe.scheme.format].element, Operands(*arrays)
+
+    def write(*outs: np.ndarray | None) -> None:
+        parts = Parts(*outs)
+        for scaled in _scaled_slabs(recipe, x, operands):
+            codes = elements.encode(element, scaled.values)
+            codes[np.broadcast_to(np.isnan(scaled.decoded_scales), codes.shape)] = 0
+            data = elements.pack(element, codes)
+            own = Parts(data, scaled.scales, scaled.tensor_scale, None, scaled.zero_points)
+            for view, part in zip(scaled.slab.views(parts), own, strict=True):
+                if view is not None:
+                    view[...] = part
+        if parts.groups is not None:
+            parts.groups[...] = operands.groups
+
+    return LazyResults(len(PART_NAMES), write)
+
+
+def fake_quantize(recipe: Recipe, x: np.ndarray, *arrays: Any) -> tuple[LazyResults]:
     element = FORMATS[recipe.scheme.format].element
-    _, _, groups, _, _ = operands
-    scaled = _scale(recipe, x, *operands)
-    codes = elements.encode(element, scaled.values)
-    codes[np.broadcast_to(np.isnan(scaled.decoded_scales), codes.shape)] = 0
-    counts = None if groups is None else groups.copy()
-    data = elements.pack(element, codes)
-    return Parts(data, scaled.scales, scaled.tensor_scale, counts, scaled.zero_points)
+
+    def write(y: np.ndarray) -> None:
+        for scaled in _scaled_slabs(recipe, x, Operands(*arrays)):
+            slab = scaled.slab
+            rounded = elements.nearest(element, scaled.values) - _offsets(slab, scaled.zero_points)
+            slab.store(rounded * scaled.decoded_scales, y)
+
+    return (LazyResults(1, write),)
 
 
-def fake_quantize(recipe: Recipe, x: np.ndarray, *operands: Any) -> tuple[np.ndarray]:
-    scaled = _scale(recipe, x, *operands)
-    rounded = elements.nearest(FORMATS[recipe.scheme.format].element, scaled.values)
-    return (
-        _restore(
-            (rounded - scaled.offsets) * scaled.decoded_scales, recipe.scheme, x.shape, x.dtype
-        ),
-    )
+def dequantize(decoding: Decoding, *arrays: np.ndarray | None) -> tuple[LazyResults]:
+    parts, element = Parts(*arrays), FORMATS[decoding.scheme.format].element
+    layout = PartLayout(decoding.scheme, decoding.shape, parts.groups)
+
+    def write(y: np.ndarray) -> None:
+        for box in slabs(whole(layout.shape), layout.units):
+            slab = Slab(layout, box)
+            own = slab.views(parts)
+            codes = elements.unpack(element, own.data, slab.shape[-1])
+            values = elements.decode(element, codes).astype(FLOAT32)
+            values -= _offsets(slab, own.zero_points)
+            values *= _decoded_scales(slab, own.scales, own.tensor_scale)
+            slab.store(slab.without_padding(values), y)
+
+    return (LazyResults(1, write),)
 
 
-def dequantize(
-    decoding: Decoding,
-    data: np.ndarray,
-    stored: np.ndarray,
-    tensor_scale: np.ndarray | None,
-    groups: np.ndarray | None,
-    zero_points: np.ndarray | None,
-) -> tuple[np.ndarray]:
-    scheme, shape, dtype = decoding
-    element, moved = FORMATS[scheme.format].element, scheme.moved(shape)
-    ends = None if groups is None else group_ends(groups, moved[0])
-    codes = elements.unpack(element, np.atleast_1d(data), moved[-1])
-    values = elements.decode(element, codes).astype(FLOAT32)
-    values -= _offsets(scheme, moved, zero_points)
-    values *= _decoded_scales(scheme, moved, ends, stored, tensor_scale)
-    if ends is not None:
-        values[ends.max(initial=0) :] = 0
-    return (_restore(values, scheme, shape, dtype),)
+def _scaled_slabs(
+    recipe: Recipe, x: np.ndarray | LazyArray, operands: Operands
+) -> Iterator[Scaled]:
+    """Where a scale spans several slabs, they are all measured before the first is scaled."""
+    source = x if isinstance(x, LazyArray) else LazyArray.of(x)
+    layout = PartLayout(recipe.scheme, source.shape, operands.groups)
+    is_computed = operands.scale is None and operands.delayed_multiplier is None
+    # The "mse" rule pads each row to a whole block.
+    width = min(max(layout.shape[layout.axis], 1), scales.NVFP4_BLOCK)
+    size = SLAB_VALUES * width // scales.NVFP4_BLOCK
+
+    @remembering_last
+    def values_in(box: Box) -> np.ndarray:
+        values = np.moveaxis(source.read(box), layout.axis, -1).astype(FLOAT32, order="C")
+        return Slab(layout, box).without_padding(values)
+
+    def scaled_within(span: Box) -> Iterator[Scaled]:
+        extremes = np.zeros((2, *Slab(layout, span).widest.scales_shape), FLOAT32)
+
+        def slabs_and_their_extremes() -> Iterator[tuple[Slab, np.ndarray]]:
+            for box in slabs(span, layout.units, source.axis, size):
+                slab = Slab(layout, box)
+                index = slab.widest.scales_index(layout.moved(within(box, span)))
+                yield slab, extremes[(slice(None), *index)]
+
+        if is_computed:
+            for slab, own in slabs_and_their_extremes():
+                np.maximum(own, _measure(recipe, slab.widest, values_in(slab.box)), out=own)
+        for slab, own in slabs_and_their_extremes():
+            yield _scale(recipe, slab, values_in(slab.box), own, source.dtype, operands)
+
+    for span in layout.spans(source.axis, size):
+        yield from scaled_within(span)
+
+
+def _measure(recipe: Recipe, blocks: Blocks, values: np.ndarray) -> np.ndarray:
+    """How far each block reaches above zero and below it. Without zero points, the farther."""
+    if recipe.scheme.symmetric:
+        return blocks.peaks(values)
+    return np.stack([blocks.peaks(np.maximum(side, 0)) for side in (values, -values)])
 
 
 def _scale(
     recipe: Recipe,
-    x: np.ndarray,
-    scale: np.ndarray | None,
-    seed: np.ndarray | None,
-    groups: np.ndarray | None,
-    delayed_multiplier: np.ndarray | None,
-    history: np.ndarray | None,
+    slab: Slab,
+    values: np.ndarray,
+    extremes: np.ndarray,
+    dtype: DType,
+    operands: Operands,
 ) -> Scaled:
-    scheme, format = recipe.scheme, FORMATS[recipe.scheme.format]
-    values = np.moveaxis(np.atleast_1d(x), scheme.axis, -1).astype(FLOAT32, order="C")
-    ends = None if groups is None else group_ends(groups, len(values))
-    if ends is not None:
-        values[ends.max(initial=0) :] = 0
+    format, widest = FORMATS[recipe.scheme.format], slab.widest
+    scale, seed, _, delayed_multiplier, history = operands
 
     # The widest scale comes first: the only one, except in nvfp4.
-    blocks, zero_points = _widest_blocks(scheme, values.shape, ends), None
+    multiplier = tensor_scale = zero_points = None
     if delayed_multiplier is not None and history is not None:
         history[0] = np.abs(values).max(where=np.isfinite(values), initial=history[0])
-        stored, multiplier = scales.Scales(scales.ONE / delayed_multiplier, delayed_multiplier)
+        stored, multiplier = scales.ONE / delayed_multiplier, delayed_multiplier
     elif scale is not None:
-        stored, multiplier = np.full(() if ends is None else len(ends), scale, FLOAT32), None
+        stored = np.full(widest.scales_shape, scale, FLOAT32)
     elif format.scaling is INT4_SCALING:
-        above, below = (blocks.peaks(np.maximum(side, 0)) for side in (values, -values))
-        stored, zero_points = scales.int4_scales(above, below, x.dtype, scheme.symmetric)
-        multiplier = None
+        above, below = extremes
+        stored, zero_points = scales.int4_scales(above, below, dtype, recipe.scheme.symmetric)
     else:
-        stored, multiplier = scales.from_peaks(recipe, blocks.peaks(values))
+        stored, multiplier = scales.from_peaks(recipe, extremes[0, ...])
 
-    tensor_scale = None
     if format.scaling.has_tensor_scale:
         tensor_scale = stored
         multiplier = scales.ONE / stored if multiplier is None else multiplier
-        stored = scales.nvfp4_codes(recipe, values, *map(blocks.spread, (stored, multiplier)))
+        stored = scales.nvfp4_codes(recipe, values, *map(widest.spread, (stored, multiplier)))
 
-    decoded = _decoded_scales(scheme, values.shape, ends, stored, tensor_scale)
+    decoded = _decoded_scales(slab, stored, tensor_scale)
     if format.scaling.has_tensor_scale:
-        values *= scales.capped_quotient(1, decoded)
+        values = values * scales.capped_quotient(1, decoded)
     elif multiplier is None:
-        values /= decoded
+        values = values / decoded
     else:
-        values *= blocks.spread(multiplier)
+        values = values * widest.spread(multiplier)
 
     if seed is not None:
-        values = elements.disturb(format.element, values, seed)
+        values = elements.round_at_random(format.element, values, seed, slab.indices())
     if format.element is INTEGER8:
         values = np.clip(values, recipe.qmin, recipe.qmax)
-    offsets = _offsets(scheme, values.shape, zero_points)
-    if format.element is INTEGER4:
-        values = np.clip(np.rint(values) + offsets, -INT4_ZERO, INTEGER4.largest)
-    return Scaled(values, stored, tensor_scale, zero_points, offsets, decoded)
+    elif format.element is INTEGER4:
+        shifted = np.rint(values) + _offsets(slab, zero_points)
+        values = np.clip(shifted, -INT4_ZERO, INTEGER4.largest)
+    return Scaled(slab, values, stored, tensor_scale, zero_points, decoded)
 
 
-def _offsets(scheme: Scheme, shape: Shape, zero_points: np.ndarray | None) -> Any:
+def _offsets(slab: Slab, zero_points: np.ndarray | None) -> Any:
+    """The element that stands for zero, made to broadcast against the values."""
     if zero_points is None:
         return np.float32(0)
-    return Blocks(scheme.block, shape).spread(zero_points.astype(FLOAT32) - INT4_ZERO)
+    return slab.blocks.spread(zero_points.astype(FLOAT32) - INT4_ZERO)
 
 
-def _widest_blocks(scheme: Scheme, shape: Shape, ends: np.ndarray | None) -> Blocks:
-    return Blocks(scheme.widest_block, shape, ends)
+def _decoded_scales(slab: Slab, stored: np.ndarray, tensor_scale: np.ndarray | None) -> np.ndarray:
+    decoded = slab.blocks.spread(scales.decode(FORMATS[slab.layout.scheme.format], stored))
+    return decoded if tensor_scale is None else decoded * slab.widest.spread(tensor_scale)
 
 
-def _decoded_scales(
-    scheme: Scheme,
-    shape: Shape,
-    ends: np.ndarray | None,
-    stored: np.ndarray,
-    tensor_scale: np.ndarray | None,
-) -> np.ndarray:
-    decoded = Blocks(scheme.block, shape, ends).spread(
-        scales.decode(FORMATS[scheme.format], stored)
-    )
-    if tensor_scale is None:
-        return decoded
-    return decoded * _widest_blocks(scheme, shape, ends).spread(tensor_scale)
-
-
-def _restore(values: np.ndarray, scheme: Scheme, shape: Shape, dtype: DType) -> np.ndarray:
-    axis = axis_index(scheme.axis, len(shape))
-    return np.moveaxis(elements.round_once(values, dtype), -1, axis).reshape(shape)
-
-
-def swizzle_scales(options: None, stored: np.ndarray) -> tuple[np.ndarray]:
+def swizzle_scales(options: None, stored: np.ndarray) -> tuple[LazyResults]:
     rows, columns = stored.shape
-    down, across = ceil_div(rows, 128), ceil_div(columns, 4)
-    padded = np.zeros((down * 128, across * 4), UINT8)
-    padded[:rows, :columns] = stored
-    return (padded.reshape(down, 4, 32, across, 4).transpose(0, 3, 2, 1, 4).ravel(),)
+    down, across = ceil_div(rows, SWIZZLE_ROWS), ceil_div(columns, SWIZZLE_COLUMNS)
+
+    def write(flat: np.ndarray) -> None:
+        tiles = flat.reshape(down, across, 32, 4, SWIZZLE_COLUMNS)
+        for box in slabs(whole((down, across)), size=SLAB_VALUES // SWIZZLE_ROWS):
+            (height, width), (top, left) = shape_of(box), (side.start for side in box)
+            padded = np.zeros((height * SWIZZLE_ROWS, width * SWIZZLE_COLUMNS), UINT8)
+            real = stored[top * SWIZZLE_ROWS :, left * SWIZZLE_COLUMNS :][whole(padded.shape)]
+            padded[whole(real.shape)] = real
+            by_tile = padded.reshape(height, 4, 32, width, SWIZZLE_COLUMNS)
+            tiles[box] = by_tile.transpose(0, 3, 2, 1, 4)
+
+    return (LazyResults(1, write),)
