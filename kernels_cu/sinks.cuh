@@ -1,7 +1,8 @@
 // Sinks take the pieces that a source yields. Each has
-//   State begin()                  once a thread
-//   void put(state, piece, held)   by whole warps; `held` is the peak that the driver measured
-//   void end(state)                by whole blocks
+//   State begin()                         once a thread
+//   void put(state, piece, driver_peak)   by whole warps; only drivers that hold a whole scale's
+//                                         values in registers give a peak
+//   void end(state)                       by whole blocks
 #pragma once
 
 #include <quantize/division.cuh>
@@ -72,8 +73,8 @@ struct Quantizer {
   DEVICE void end(State state) const { scaler.end(state.scaler); }
 
   template <class T>
-  DEVICE Scaled scaled(State& state, const Piece<T>& piece, Peak held) const {
-    const auto scale = scaler.scale(state.scaler, piece, held);
+  DEVICE Scaled scaled(State& state, const Piece<T>& piece, Peak driver_peak) const {
+    const auto scale = scaler.scale(state.scaler, piece, driver_peak);
     Floats values;
     if constexpr (Scaler::kDivides && kIsGiven<Scaler>) {
       values = divide_by_given<Element::kHasNan>(piece.values, scale);
@@ -101,8 +102,8 @@ struct Encode {
   DEVICE void end(State state) const { quantizer.end(state); }
 
   template <class T>
-  DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
-    const auto [values, scale, element] = quantizer.scaled(state, piece, held);
+  DEVICE void put(State& state, const Piece<T>& piece, Peak driver_peak) const {
+    const auto [values, scale, element] = quantizer.scaled(state, piece, driver_peak);
     const auto codes = quantizer.rounding.encode(state.rounding, element, values, piece.at);
     output.store(scale.is_nan ? typename Output::Codes{} : codes, piece.at);
   }
@@ -119,15 +120,15 @@ struct RoundTrip {
   DEVICE State begin() const { return quantizer.begin(); }
   DEVICE void end(State state) const { quantizer.end(state); }
 
-  DEVICE Vector<T> decoded(State& state, const Piece<T>& piece, Peak held) const {
-    const auto scaled = quantizer.scaled(state, piece, held);
+  DEVICE Vector<T> decoded(State& state, const Piece<T>& piece, Peak driver_peak) const {
+    const auto scaled = quantizer.scaled(state, piece, driver_peak);
     const Floats elements =
         quantizer.rounding.round(state.rounding, scaled.element, scaled.values, piece.at);
     return Vector<T>::rounded(
         elements.map([&](float element) { return exact_mul(element, scaled.scale.value); }));
   }
 
-  DEVICE void put(State& state, const Piece<T>& piece, Peak held) const {
-    decoded(state, piece, held).store_as_warp(array, piece.at);
+  DEVICE void put(State& state, const Piece<T>& piece, Peak driver_peak) const {
+    decoded(state, piece, driver_peak).store_as_warp(array, piece.at);
   }
 };

@@ -92,7 +92,7 @@ def test_every_block(kernels, case):
 
 
 @both_kinds
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (0, 5), (301, 1), (301, 67)], ids=str)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (0, 5), (301, 1), (301, 267)], ids=str)
 def test_rows_of_odd_shapes_along_each_axis(kernels, shape, symmetric):
     for axis in (0, -1):
         chosen = cq.Quantizer("int4", block="row", axis=axis, symmetric=symmetric)

@@ -9,20 +9,25 @@ from dataclasses import replace
 from math import prod
 from typing import TypeAlias
 
+import numpy as np
+
 from cuquant.core.arrays import Spec, ceil_div, next_power_of_two
 from cuquant.core.checks import axis_index
+from cuquant.core.formats import RUN_LENGTHS
 from cuquant.cuda import copy, drivers, sinks, slots
 from cuquant.cuda.drivers import PATCH_ROWS, VECTOR, WARP_VALUES, Source
-from cuquant.cuda.params import Buffer, Struct
-from cuquant.cuda.plan import Plan, matrix_of
+from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
+from cuquant.cuda.plan import WARP, Kernel, Plan, matrix_of
 from cuquant.cuda.sinks import Quantization
 
 Target: TypeAlias = Buffer | Quantization
 
+RUN_WARPS = 8  # in a block of runs_with_zeros
 ONE_BLOCK_VALUES = 8192  # up to here, one block finds a tensor's scale and encodes in one launch
 
 
 def emit(plan: Plan, source: Source, target: Target) -> None:
+    """Add the launches that store what `source` yields, or quantize it."""
     if isinstance(target, Buffer):
         if target.size:
             drivers.stream(plan, source, drivers.store(target))
@@ -105,27 +110,45 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
         flat = flat or (widest == "row" and target.width == lanes * VECTOR)
         return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
 
-    if not target.recipe.scheme.symmetric:  # drivers that hold a block find only its peak
-        sink = sinks.sink(plan, target, _wide_scaler(plan, source, target))
-        return drivers.stream(plan, source, sink, flat=flat)
+    if not target.recipe.scheme.symmetric:
+        return _long_runs_with_zeros(plan, source, target, flat)
 
-    held = sinks.local_scaler(target, sinks.HELD)
+    on_chip = sinks.local_scaler(target, sinks.FROM_DRIVER)
     if isinstance(block, tuple) and source.spec.size:
-        scaler = held if widest == block else _wide_scaler(plan, source, target, groups)
+        scaler = on_chip if widest == block else _wide_scaler(plan, source, target, groups)
         return drivers.tiles(plan, source, sinks.sink(plan, target, scaler), block)
     if not isinstance(widest, str):
         if isinstance(widest, int) and source.spec.size:
-            drivers.rows(plan, source, sinks.sink(plan, target, held), widest)
+            drivers.rows(plan, source, sinks.sink(plan, target, on_chip), widest)
         return None
     if widest == "row" and 0 < target.width <= drivers.longest_held_row(plan.device, source):
-        return drivers.rows(plan, source, sinks.sink(plan, target, held))
+        return drivers.rows(plan, source, sinks.sink(plan, target, on_chip))
     if widest == "tensor" and flat and source.flat and 0 < source.spec.size <= ONE_BLOCK_VALUES:
         one_row = replace(source, spec=Spec((source.spec.size,), source.spec.dtype))
-        return drivers.rows(plan, one_row, sinks.sink(plan, target, held))
+        return drivers.rows(plan, one_row, sinks.sink(plan, target, on_chip))
 
     sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, groups))
     lanes = block // VECTOR if isinstance(block, int) else 1
     return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
+
+
+def _long_runs_with_zeros(plan: Plan, source: Source, target: Quantization, flat: bool) -> None:
+    """`drivers.rows` finds only a peak, and a zero point needs the extreme on each side."""
+    block, (rows, width) = target.recipe.scheme.block, source.matrix
+    length = min(block, width) if isinstance(block, int) else width
+    if source.runs > 1 or not source.spec.size or length > max(RUN_LENGTHS):
+        sink = sinks.sink(plan, target, _wide_scaler(plan, source, target))
+        return drivers.stream(plan, source, sink, flat=flat)
+
+    sink = sinks.sink(plan, target, sinks.zeros_from_driver(target))
+    per_row = ceil_div(width, length)
+    shape = struct(
+        "RunsShape", rows=rows, width=width, per_row=divider(per_row), length=np.int32(length)
+    )
+    files = ("quantize/runs_with_zeros.cu", *filter(None, [source.header]))
+    name = instance("runs_with_zeros", source.struct, sink, source.is_aligned, WARP * RUN_WARPS)
+    blocks = ceil_div(rows * per_row, RUN_WARPS)
+    return plan.launch(Kernel(files, name), blocks, (WARP, RUN_WARPS), source.struct, sink, shape)
 
 
 def _wide_scaler(
@@ -135,7 +158,7 @@ def _wide_scaler(
     groups: slots.Groups | None = None,
     split: tuple[int, int] | None = None,
 ) -> Struct:
-    """The scaler of a scale that no block holds. A computed one costs a first pass.
+    """The scaler of a scale whose values are never all on chip. A computed one costs a first pass.
 
     `split` is that of the transpose between the source and the scales' blocks, if there is one.
     """
@@ -153,6 +176,14 @@ def _wide_scaler(
     return scaler
 
 
+def _may_take_two_passes(target: Quantization) -> bool:
+    """A first pass finds float scales. Scale bytes need their whole block on chip."""
+    scaling = target.format.scaling
+    if scaling.has_tensor_scale:
+        return not isinstance(target.recipe.scheme.block, tuple)
+    return scaling.byte_type is None
+
+
 def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) -> None:
     shape, scheme = target.spec.shape, target.recipe.scheme
     if source.runs > 1 or not (source.flat or axis == len(shape) - 2):
@@ -162,13 +193,8 @@ def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) 
     found = warp_sink(plan, target)
     if found and found[1] * VECTOR <= PATCH_ROWS:
         return drivers.transpose(plan, source, found[0], split, returns=returns)
-    # A first pass gives only float32 scales: bytes need a driver that holds their block. And only a
-    # plain load is sure to yield zeros past the matrix's edge, where there is no slot for a peak.
-    scaling = target.format.scaling
-    is_held = (
-        isinstance(scheme.block, tuple) if scaling.has_tensor_scale else bool(scaling.byte_type)
-    )
-    if not is_held and (source.pointwise or target.widest_block == "tensor"):
+    # Only a plain load is sure to yield zeros past the matrix's edge, which has no slot for a peak.
+    if _may_take_two_passes(target) and (source.pointwise or target.widest_block == "tensor"):
         sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, split=split))
         return drivers.transpose(plan, source, sink, split, returns=returns)
 

@@ -30,7 +30,7 @@ from cuquant.core.options import Recipe
 from cuquant.cuda.params import Buffer, Struct, struct
 from cuquant.cuda.plan import Plan
 
-HELD = struct("Held")
+FROM_DRIVER = struct("FromDriver")  # the scope of blocks that a driver holds and measures
 _ALL_BITS, _SIGN_AND_EXPONENT = np.uint32(0xFFFFFFFF), np.uint32(0xFF800000)
 
 
@@ -82,6 +82,10 @@ def scaler_in_lanes(target: Quantization, lanes: int, per_row: int) -> Struct:
         return local_scaler(target, scope)
     rule = _zero_point_rule(target)
     return struct("LocalWithZeros", target.spec.dtype, lanes, rule=rule, scope=scope)
+
+
+def zeros_from_driver(target: Quantization) -> Struct:
+    return struct("ZerosFromDriver", target.spec.dtype, rule=_zero_point_rule(target))
 
 
 def local_scaler(target: Quantization, scope: Struct) -> Struct:
@@ -136,13 +140,15 @@ def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
     recipe, element = target.recipe, target.format.element
     if target.format.scaling.has_tensor_scale:
         block = recipe.scheme.block
-        scope = _in_lanes(2, ceil_div(target.width, block)) if isinstance(block, int) else HELD
-        searches = recipe.scale_rule == "mse"
+        scope = (
+            _in_lanes(2, ceil_div(target.width, block)) if isinstance(block, int) else FROM_DRIVER
+        )
+        minimizes_error = recipe.scale_rule == "mse"
         scaler = struct(
             "TwoLevel",
             scaler,
             scope,
-            searches,
+            minimizes_error,
             scales=target.parts.scales,
             outer=scaler,
             scope=scope,

@@ -1,4 +1,4 @@
-"""Plans the structs that say which scale a fragment belongs to."""
+"""Plans the structs that find a fragment's slot: the index of its scale."""
 
 from typing import NamedTuple
 

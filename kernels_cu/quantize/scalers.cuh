@@ -1,7 +1,7 @@
 // Scalers find the scale of a piece, and store it. Each has
-//   State begin()                     once a thread
-//   Scale scale(state, piece, held)   by whole warps
-//   void end(state)                   by whole blocks
+//   State begin()                            once a thread
+//   Scale scale(state, piece, driver_peak)   by whole warps
+//   void end(state)                          by whole blocks
 // A null `scales` stores nothing.
 #pragma once
 
@@ -9,14 +9,15 @@
 #include <quantize/rules.cuh>
 #include <quantize/slots.cuh>
 
-// The largest magnitude under one scale, as float32 bits. Of the pieces under it, one `stores`.
+// The largest magnitude under one scale, as float32 bits.
 struct Peak {
   u32 magnitude;
-  i64 slot;
-  bool stores;
+  i64 slot;     // the scale's index in its array
+  bool stores;  // true for just one of the pieces under it
 };
 
-// Blocks that lie in kLanes neighbouring lanes.
+// Scopes say where a scale's values are, and give their peak. These lie in kLanes neighbouring
+// lanes.
 template <int kLanes>
 struct InLanes {
   i64 per_row;
@@ -33,11 +34,11 @@ struct InLanes {
   }
 };
 
-// Blocks that the driver holds in registers, and has measured.
-struct Held {
+// These lie in the registers of a driver, which has measured them.
+struct FromDriver {
   template <class T>
-  DEVICE Peak peak(const Piece<T>&, Peak held) const {
-    return held;
+  DEVICE Peak peak(const Piece<T>&, Peak driver_peak) const {
+    return driver_peak;
   }
 };
 
@@ -57,8 +58,8 @@ struct Local : Stateless {
   Scope scope;
 
   template <class T>
-  DEVICE Scale scale(State, const Piece<T>& piece, Peak held) const {
-    const Peak peak = scope.peak(piece, held);
+  DEVICE Scale scale(State, const Piece<T>& piece, Peak driver_peak) const {
+    const Peak peak = scope.peak(piece, driver_peak);
     const Scale scale = rule.scale(peak.magnitude);
     if (scales && peak.stores) scales[peak.slot] = scale.stored;
     return scale;
@@ -138,7 +139,7 @@ struct Given {
   }
 };
 
-// Only a given scale says nothing of how large the values under it are.
+// Values may be of any size under a given scale, so dividing by it needs more care.
 template <class Scaler>
 constexpr bool kIsGiven = false;
 template <class T>
@@ -182,7 +183,7 @@ struct Delayed {
 };
 
 // nvfp4: an E4M3 scale for each block, under the float32 scale of another scaler.
-template <class Outer, class Scope, bool kSearches>
+template <class Outer, class Scope, bool kMinimizesError>
 struct TwoLevel {
   using State = typename Outer::State;
   static constexpr bool kDivides = false;
@@ -198,12 +199,12 @@ struct TwoLevel {
   DEVICE void end(State state) const { outer.end(state); }
 
   template <class T>
-  DEVICE Scale scale(State& state, const Piece<T>& piece, Peak held) const {
-    const Scale tensor = outer.scale(state, piece, held);
-    const Peak peak = scope.peak(piece, held);
+  DEVICE Scale scale(State& state, const Piece<T>& piece, Peak driver_peak) const {
+    const Scale tensor = outer.scale(state, piece, driver_peak);
+    const Peak peak = scope.peak(piece, driver_peak);
     const float per_peak = exact_mul(tensor.multiplier, 1.0f / E2M1::kLargest);
     u32 code = E4M3::encode_pair(exact_mul(float_of(peak.magnitude), per_peak), 0.0f);
-    if constexpr (kSearches) {
+    if constexpr (kMinimizesError) {
       const u32 best = least_error(piece.values.floats(), code, tensor);
       code = peak.magnitude == 0 ? code : best;
     }

@@ -1,4 +1,4 @@
-// Slots: which scale a fragment belongs to.
+// A slot is the index of a scale in its array. These structs find the slot of a fragment.
 #pragma once
 
 #include <common/vector.cuh>

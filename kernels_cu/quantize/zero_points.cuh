@@ -95,7 +95,20 @@ struct LocalWithZeros : Stateless {
   }
 };
 
-// The sink of a first pass, for longer blocks. `reaches` start as zeros.
+// The scaler of runs_with_zeros.cu, which leaves each run's scale in the state.
+template <class T>
+struct ZerosFromDriver {
+  using State = ScaleAndZero;
+  static constexpr bool kDivides = true;
+
+  ZeroPointRule<T> rule;
+
+  DEVICE State begin() const { return {}; }
+  DEVICE ScaleAndZero scale(State state, const Piece<T>&, Peak) const { return state; }
+  DEVICE void end(State) const {}
+};
+
+// The sink of a first pass, for long rows and for transposes. `reaches` start as zeros.
 struct MeasureReach : Stateless {
   Reach* reaches;
   EachRun slots;

@@ -18,6 +18,7 @@ _QUANTIZERS = [
     {"format": "int4", "block": "row"},
     {"format": "int4", "symmetric": False},
     {"format": "int4", "block": 1024, "symmetric": False},
+    {"format": "int4", "block": "row", "symmetric": False},
     "delayed",
 ]
 CASES = pairwise(

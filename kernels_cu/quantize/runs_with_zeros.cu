@@ -1,0 +1,51 @@
+// The driver for int4 with zero points, where a run is too long for a warp to hold at once.
+//
+// Layout:   each row of a matrix is cut into runs of `length`, one under each scale.
+// Threads:  a warp walks one run twice, 256 values at a step: to measure it, and then, from the
+//           cache, to encode it. A block has blockDim.y warps.
+// Needs:    a sink round the scaler ZerosFromDriver; a source of one piece a fragment; a `length`
+//           that is the width or a multiple of 8.
+#include <drivers/fragments.cuh>
+
+struct RunsShape {
+  i64 rows;
+  i64 width;
+  Divider runs_per_row;
+  int length;
+};
+
+template <class Source, class Sink, bool kAligned, int kThreads>
+__global__ void __launch_bounds__(kThreads, 1)
+    runs_with_zeros(Source source, Sink sink, RunsShape shape) {
+  constexpr int kStep = kWarp * kVector;
+  const i64 run = i64(blockIdx.x) * blockDim.y + threadIdx.y;
+  const i64 row = shape.runs_per_row.quotient(run);
+  const i64 start = (run - row * shape.runs_per_row.divisor) * shape.length;
+  const bool row_exists = row < shape.rows;
+  const auto piece_at = [&](int step) {
+    const int offset = step + threadIdx.x * kVector;
+    const bool inside = row_exists && offset < shape.length;
+    const Fragment at = fragment_at<kAligned>(row, start + offset, shape.width, inside);
+    Piece<typename Source::Value> piece;
+    source.yield(source.load(at), at, &piece);
+    return piece;
+  };
+  await_inputs();
+
+  Reach reach{};
+#pragma unroll 2
+  for (int step = 0; step < shape.length; step += kStep) {
+    const Reach own = reach_in_lanes<1>(piece_at(step).values);
+    reach = {max(reach.above, own.above), max(reach.below, own.below)};
+  }
+
+  const auto& rule = sink.quantizer.scaler.rule;
+  auto state = sink.begin();
+  state.scaler = rule.scale({lanes_max<kWarp>(reach.above), lanes_max<kWarp>(reach.below)});
+  if (rule.scales && row_exists && threadIdx.x == 0) rule.store(run, state.scaler);
+#pragma unroll 1
+  for (int step = 0; step < shape.length; step += kStep) {
+    sink.put(state, piece_at(step), Peak{});
+  }
+  sink.end(state);
+}
