@@ -38,6 +38,8 @@ def quantizers(array):
     yield partial(round_trip, (2, 131, 200), BFLOAT16, "int8", block=(64, 32))
     yield partial(round_trip, (5, 1101), BFLOAT16, "nf4", block="row")
     yield partial(round_trip, (2, 40000), BFLOAT16, "fp8_e4m3", block="row")
+    yield partial(round_trip, (9, 1101), FLOAT16, "int4", block=512, symmetric=False)
+    yield partial(round_trip, (2, 4100), BFLOAT16, "int4", block="row", symmetric=False)
     yield delayed
     yield partial(cq.swizzle_scales, array((130, 7), UINT8))
     yield partial(cq.prune, array((3, 5, 11), BFLOAT16), array((3, 1, 11), UINT8))

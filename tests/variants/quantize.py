@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 
 import cuquant as cq
@@ -15,10 +17,6 @@ _QUANTIZERS = [
     {"format": "nvfp4", "scale_rule": "mse"},
     {"format": "nvfp4", "row_scaled": True},
     {"format": "nf4"},
-    {"format": "int4", "block": "row"},
-    {"format": "int4", "symmetric": False},
-    {"format": "int4", "block": 1024, "symmetric": False},
-    {"format": "int4", "block": "row", "symmetric": False},
     "delayed",
 ]
 CASES = pairwise(
@@ -28,6 +26,21 @@ CASES = pairwise(
     layout=[((512, 65536), -1), ((513, 4099), -1), ((512, 4096), 0)],
     op=["quantize", "dequantize", "fake_quantize"],
 )
+# int4 shares the drivers, so each of its own scalers, and its decoder, is compiled once.
+_ZEROS = {"format": "int4", "symmetric": False}
+_INT4 = [
+    ({"format": "int4"}, ((512, 4096), -1), "quantize"),
+    (_ZEROS, ((513, 4099), -1), "fake_quantize"),
+    (_ZEROS, ((512, 4096), -1), "dequantize"),
+    ({**_ZEROS, "block": 1024}, ((513, 4099), -1), "quantize"),
+    ({**_ZEROS, "block": "row"}, ((512, 4096), 0), "quantize"),
+]
+CASES += [
+    {"options": options, "architecture": architecture, "dtype": dtype, "layout": layout, "op": op}
+    for (options, layout, op), architecture, dtype in zip(
+        _INT4, cycle(ARCHITECTURES), cycle(DTYPES)
+    )
+]
 # Past 2^32 values, where indices take 64 bits.
 CASES += pairwise(
     options=_QUANTIZERS[:1],
