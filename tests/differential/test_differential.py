@@ -1,6 +1,8 @@
 """The first round of random cases. `python -m tests.differential` runs as many as one likes."""
 
 import ctypes
+import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 
 import cuquant as cq
 from tests.backends import BACKENDS
-from tests.differential import products
+from tests.differential import products, workers
 from tests.differential.case import FAMILY
 from tests.differential.catalog import ROUND, Run, op_of
 
@@ -37,7 +39,7 @@ def failures_of(op):
 
 @pytest.mark.parametrize("op", ["linear", "moe_linear", "moe"])
 def test_the_bounds_of_products_are_tight_enough_to_matter(monkeypatch, op):
-    """Results that are a tenth too large must fail, in every format."""
+    """Results that are a tenth too large must fail, but for empty ones and a few extreme ones."""
     assert failures_of(op)[0] == []
     check = products.assert_product
 
@@ -68,3 +70,13 @@ def test_the_command_counts_cases_by_op():
     lines = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True).splitlines()
     assert [line.split()[:2] for line in lines[1:3]] == [["prune", "10"], ["hadamard", "15"]]
     assert lines[-1].startswith("0 of 25 failed")
+
+
+class Fatal(Run):
+    def failure(self, number):
+        return os._exit(1) if number == 1 else None
+
+
+def test_a_process_that_dies_costs_one_case():
+    found = workers.outcomes(Fatal("reference"), iter([range(3)]), jobs=1, deadline=math.inf)
+    assert [failure is None for _, failure, _ in found] == [True, False, True]
