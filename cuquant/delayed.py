@@ -1,4 +1,4 @@
-"""Where pickles of version 0.1 look for `DelayedScaling`."""
+"""Where pickles look for `DelayedScaling`."""
 
 from cuquant.quantized.delayed import DelayedScaling
 

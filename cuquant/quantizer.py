@@ -1,4 +1,4 @@
-"""Where pickles of version 0.1 look for `Quantizer`."""
+"""Where pickles look for `Quantizer`."""
 
 from cuquant.quantized.quantizer import Quantizer
 

@@ -34,18 +34,22 @@ def used_scaling():
     return scaling
 
 
-def test_a_pickle_names_no_private_type():
+def test_a_pickle_names_the_public_classes_alone_and_by_their_released_paths():
     named = set()
 
     class Recorder(pickle.Unpickler):
         def find_class(self, module, name):
             if module.startswith("cuquant"):
-                named.add(name)
+                named.add(f"{module}.{name}")
             return super().find_class(module, name)
 
     values = [cq.quantize(X.astype(BFLOAT16), "nvfp4"), cq.Quantizer("nf4"), used_scaling()]
     Recorder(io.BytesIO(pickle.dumps(values))).load()
-    assert named == {"QuantizedArray", "Quantizer", "DelayedScaling"}
+    assert named == {
+        "cuquant.quantized.QuantizedArray",
+        "cuquant.quantizer.Quantizer",
+        "cuquant.delayed.DelayedScaling",
+    }
 
 
 @pytest.mark.parametrize("options", QUANTIZERS, ids=case_id)

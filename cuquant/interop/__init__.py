@@ -1,7 +1,7 @@
 """Finds the kind of an array, and sends a call to it. A framework's module loads on first use."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from cuquant.core.op import Op
 from cuquant.interop.kind import Kind
 
 KINDS: dict[type, Kind] = {}
+BEFORE_JAX_CALLS: list[Callable[[], None]] = []  # what higher packages must register with JAX
 PYTHON_VALUES = (list, tuple, range, int, float)
 
 
@@ -67,6 +68,8 @@ def _load_kind(array_type: type) -> Kind | None:
     if _derives(array_type, "jax", "Array") or _derives(array_type, "jax.core", "Tracer"):
         from cuquant.interop.jax_kind import JAX
 
+        for register in BEFORE_JAX_CALLS:
+            register()
         return JAX
     return None
 

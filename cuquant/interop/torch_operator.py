@@ -38,20 +38,22 @@ def _empty(spec: Spec, like: Array) -> Array:
     schema="(str signature, SymInt[] integers, Tensor[] tensors) -> Tensor[]",
 )
 def _call(signature: str, integers: list[int], tensors: list[Array]) -> list[Array]:
-    op, options, operands = decode(signature, integers, tensors)
+    op, options, operands, unknown_results = decode(signature, integers, tensors)
     mutated = op.mutated_slots(operands)
     operands = tuple(x.clone() if slot in mutated else x for slot, x in enumerate(operands))
     with torch.no_grad():
         results = TENSORS.call(op, options, operands, ())
     present = [_empty(_ABSENT, tensors[0]) if result is None else result for result in results]
+    del present[unknown_results]
     return present + [operands[slot] for slot in mutated]
 
 
 @_call.register_fake
 def _result_shapes(signature: str, integers: list[int], tensors: list[Array]) -> list[Array]:
-    op, options, operands = decode(signature, integers, tensors)
+    op, options, operands, unknown_results = decode(signature, integers, tensors)
     specs = [_operand_spec(op, slot, value) for slot, value in enumerate(operands)]
     results = [_empty(spec or _ABSENT, tensors[0]) for spec in op.result_specs(options, specs)]
+    del results[unknown_results]
     return results + [torch.empty_like(operands[slot]) for slot in op.mutated_slots(operands)]
 
 
@@ -70,7 +72,7 @@ def _without_symbols(value: Any) -> Any:
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Array]) -> None:
-    op, options, operands = decode(*inputs)
+    op, options, operands, _ = decode(*inputs)
     record(ctx, op, options, operands, output)
     ctx.mark_non_differentiable(*output[len(output) - len(op.mutated_slots(operands)) :])
 

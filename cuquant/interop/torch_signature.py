@@ -1,39 +1,69 @@
 """A call spelled in what a torch operator can take: text, integers and tensors.
 
 The text says everything, since torch stores it in caches and exported programs that outlive the
-process. It is a tree in prefix order, a word for each node, as in ``tuple:2 tensor float:0.5``.
+process. After the spelling's number, the release and the op, come the options and the operands, as
+trees in prefix order with a word for each node:
+``v2 0.1.0 softmax SoftmaxOptions:axis,multiplier int:0 float:0.5 tuple:1 ...``.
+
+A stored call stays readable while ops and records keep their names, new fields have defaults, and
+new operands are optional and come last. Any other change needs a new number, and a migration like
+that in torch_migration.py.
 """
 
-import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from cuquant.core import __version__
+from cuquant.core import __version__, options
 from cuquant.core.arrays import Array
 from cuquant.core.compiling import is_compiling
+from cuquant.core.formats import Scheme
+from cuquant.core.formulas import Activation, Clamp
 from cuquant.core.op import OPS, Op
+from cuquant.interop import torch_migration
 from cuquant.interop.torch_arrays import TENSORS
 
+SPELLING = "v2"
+RECORDS: dict[str, Any] = {
+    "Activation": Activation,
+    "Clamp": Clamp,
+    "Decoding": options.Decoding,
+    "ExpertLayer": options.ExpertLayer,
+    "HadamardOptions": options.HadamardOptions,
+    "Product": options.Product,
+    "Recipe": options.Recipe,
+    "Scheme": Scheme,
+    "SoftmaxOptions": options.SoftmaxOptions,
+    "Update": options.Update,
+}
+
+_WORDS = {record: f"{name}:{','.join(record._fields)}" for name, record in RECORDS.items()}
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _SCALARS = {"int": int, "float": float, "str": str, "dtype": np.dtype}
 _INT64_END = 2**63
+
+
+class StoredCall(NamedTuple):
+    op: Op
+    options: Any
+    operands: tuple[Array, ...]
+    unknown_results: slice = slice(0)  # which the program that stored the call does not expect
 
 
 def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[int], list[Array]]:
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # too slow for eager users
 
     # The version keeps torch from reusing a backward graph that it cached under another.
-    words = [__version__, op.key]
+    words = [SPELLING, __version__, op.key]
     integers: list[int] = []
     tensors: list[Array] = []
 
-    def write(value: Any, may_vary: bool) -> None:
+    def write(value: Any, may_vary: bool, is_seed: bool = False) -> None:
         """Lengths and seeds may vary from run to run of a graph. A record's settings may not."""
         if isinstance(value, tuple) and hasattr(value, "_fields"):
-            words.append(f"{type(value).__module__}:{type(value).__name__}")
+            words.append(_WORDS[type(value)])
             for item in value:
                 write(item, may_vary=False)
         elif isinstance(value, tuple | list | range):
@@ -42,11 +72,12 @@ def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[i
                 write(item, may_vary=True)
         elif value is None or isinstance(value, bool):
             words.append(str(value))
-        elif isinstance(value, int | torch.SymInt) and may_vary and value < _INT64_END:
-            words.append("integer")
-            integers.append(value)
         elif isinstance(value, int | torch.SymInt):
-            words.append(f"int:{guard_scalar(value)}")
+            if may_vary and (not is_seed or value < _INT64_END):
+                words.append("integer")
+                integers.append(value)
+            else:
+                words.append(f"int:{guard_scalar(value)}")
         elif isinstance(value, float):
             words.append(f"float:{guard_scalar(value)}")
         elif isinstance(value, str):
@@ -57,7 +88,11 @@ def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[i
             words.append("tensor")
             tensors.append(_as_tensor(op, value))
 
-    write((options, tuple(operands)), may_vary=False)
+    write(options, may_vary=False)
+    words.append(f"tuple:{len(operands)}")
+    for operand in operands:
+        # Only a seed can pass int64. Comparing a length with that would constrain the program.
+        write(operand, may_vary=True, is_seed=True)
     return " ".join(words), integers, tensors
 
 
@@ -74,13 +109,21 @@ def _as_tensor(op: Op, value: Any) -> Array:
     return TENSORS.adopt(value)
 
 
-def decode(
-    text: str, integers: Sequence[int], tensors: Sequence[Array]
-) -> tuple[Op, Any, tuple[Array, ...]]:
-    _, key, *words = text.split(" ")
+def decode(text: str, integers: Sequence[int], tensors: Sequence[Array]) -> StoredCall:
+    words, unknown_results = text.split(" "), slice(0)
+    if words[0] == torch_migration.RELEASE:
+        words, unknown_results = torch_migration.respell(words)
+    spelling, release, key, *tree = words
+    if spelling != SPELLING or key not in OPS:
+        raise ValueError(
+            f"this program was exported by cuquant {release}, and {__version__} cannot read its "
+            f"call of {key}: upgrade cuquant"
+        )
+    op, remaining = OPS[key], iter(tree)
     passed = {"integer": iter(integers), "tensor": iter(tensors)}
-    options, operands = _read(iter(words), passed)
-    return OPS[key], options, operands
+    options, operands = _read(remaining, passed), _read(remaining, passed)
+    newer_operands = (None,) * (len(op.operands) - len(operands))
+    return StoredCall(op, options, operands + newer_operands, unknown_results)
 
 
 def _read(words: Iterator[str], passed: dict[str, Iterator[Any]]) -> Any:
@@ -93,5 +136,4 @@ def _read(words: Iterator[str], passed: dict[str, Iterator[Any]]) -> Any:
         return _SCALARS[tag](rest)
     if tag == "tuple":
         return tuple([_read(words, passed) for _ in range(int(rest))])
-    record = getattr(sys.modules[tag], rest)
-    return record._make([_read(words, passed) for _ in record._fields])
+    return RECORDS[tag](**{field: _read(words, passed) for field in rest.split(",")})

@@ -38,11 +38,14 @@ def test_a_quantized_array_is_a_pytree(on_jax_cpu, shape, format, options):
         assert format in repr(other)
 
 
-def test_it_is_one_before_any_call_on_a_jax_array():
-    script = """
-import cuquant as cq, jax
-print(jax.jit(cq.dequantize)(cq.quantize([1.0, 6.0], "mxfp4")).tolist())
-"""
+@pytest.mark.parametrize(
+    "steps",
+    ["import jax; {make}", "{make}; import jax; cq.relu(jax.numpy.ones(1))"],
+    ids=["before any call on a JAX array", "made before JAX was imported"],
+)
+def test_it_is_one_in_a_new_process(steps):
+    steps = steps.format(make='q = cq.quantize([1.0, 6.0], "mxfp4")')
+    script = f"import cuquant as cq; {steps}; print(jax.jit(cq.dequantize)(q).tolist())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.0, 6.0]\n"
 
 
