@@ -123,9 +123,8 @@ def test_matmul_means_what_numpys_does(axis):
 def test_the_operator_runs_the_kernels(backend):
     x, values = backend.put(normal((3, 64))), normal((32, 64))
     weight = backend.put(cq.quantize(values, "mxfp4"))
-    by_columns = backend.put(cq.quantize(values.T, "mxfp4", axis=0))
     y = cq.mxfp4_matmul(x, weight)
-    assert_same_bits(x @ by_columns, y)
+    assert_same_bits(x @ weight.T, y)
     assert_same_bits(y @ weight, cq.mxfp4_matmul(y, weight, transpose=True))
     assert_same_bits(weight @ x[0], cq.linear(x[0], weight))
 

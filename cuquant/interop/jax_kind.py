@@ -141,8 +141,11 @@ def _varying_alike(arrays: Sequence[Array], *others: Array) -> list[Array]:
     """
 
     def axes_of(array: Array) -> frozenset[str]:
-        is_traced = isinstance(array, Tracer)
-        return jax.typeof(array).manual_axis_type.varying if is_traced else frozenset()
+        if not isinstance(array, Tracer):
+            return frozenset()
+        if jax.__version_info__ < (0, 10):
+            raise ImportError(f"cuquant needs JAX 0.10 or later, and this is {jax.__version__}")
+        return jax.typeof(array).manual_axis_type.varying
 
     axes = frozenset().union(*map(axes_of, [*arrays, *others]))
     return [

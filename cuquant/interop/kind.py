@@ -55,6 +55,14 @@ class Kind(ABC):
         """A new `array` as something that ops may mutate, and that ``[...]`` reads."""
         return array
 
+    def note_change(self, array: Array) -> int:
+        """Tell autograd that a variable has changed. Gives the number of its next forward step."""
+        return 0
+
+    def step_in_backward(self) -> int | None:
+        """During a backward pass, the number of the forward step that it has reached."""
+        return None
+
 
 class Framework(Kind):
     """A kind with gradients. Backward rules need these two of it, beside ops."""

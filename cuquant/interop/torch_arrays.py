@@ -1,5 +1,6 @@
 """torch tensors as memory, on torch's current stream and allocator. No gradient is kept here."""
 
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -17,6 +18,9 @@ from cuquant.cuda.program import Gpu, Program
 from cuquant.interop.gpu_kind import CACHED_PROGRAMS, GpuKind
 from cuquant.interop.kind import TRACED, Framework
 from cuquant.interop.numpy_arrays import NUMPY
+
+if not hasattr(torch, "float4_e2m1fn_x2"):
+    raise ImportError(f"cuquant needs torch 2.11 or later, and this is {torch.__version__}")
 
 # Tensors whose memory holds their values. Subclasses may be fakes, or wrappers of others.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -54,6 +58,30 @@ def numpy_dtype(dtype: Any) -> DType:
     return _NUMPY_DTYPES[dtype]
 
 
+def _check_memory(tensor: Array) -> None:
+    """For a tensor at address 0."""
+    if tensor.numel():
+        raise ValueError(
+            f"a tensor of shape {list(tensor.shape)} has no memory; if its storage was freed, as "
+            "sharding and offloading do, bring it back before the call"
+        )
+
+
+def is_watched() -> bool:
+    """Whether a tracer or a dispatch mode, such as selective checkpointing, must see each call."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or (torch._C._len_torch_function_stack() > 0 and _is_recorded())  # before dispatch
+    )
+
+
+def _is_recorded() -> bool:
+    """Whether `make_fx` is writing a graph, in which a value that we read would be frozen."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
+
+
 class TorchArrays(GpuKind, Framework):
     array_type = torch.Tensor
 
@@ -72,6 +100,8 @@ class TorchArrays(GpuKind, Framework):
         if not array.is_cuda:
             return 0, None
         address = array.data_ptr()
+        if not address:
+            _check_memory(array)
         misalignment = address % VECTOR_BYTES
         return address, (array.shape, array.dtype, array.stride(), misalignment, array.get_device())
 
@@ -117,11 +147,15 @@ class TorchArrays(GpuKind, Framework):
     def device(self, array: Array) -> int:
         if is_compiling() or array.is_meta or isinstance(array, torch._subclasses.FakeTensor):
             return TRACED
+        if is_watched() and _is_recorded():
+            return TRACED
         if not (array.is_cuda or array.is_cpu):
             raise ValueError(f"cuquant runs on the CPU and on CUDA GPUs, not on {array.device}")
         return array.get_device() if array.is_cuda else HOST
 
     def to_host(self, array: Array) -> np.ndarray:
+        if not array._is_zerotensor() and not array.data_ptr():
+            _check_memory(array)
         carrier = _INTEGERS.get(array.itemsize, array.dtype)
         return array.detach().view(carrier).numpy(force=True).view(numpy_dtype(array.dtype))
 
@@ -156,6 +190,20 @@ class TorchArrays(GpuKind, Framework):
 
     def detach(self, array: Array) -> Array:
         return array.detach()
+
+    def variable(self, array: Array) -> Array:
+        if is_compiling() or not array.is_inference():
+            return array
+        with torch.inference_mode(False):  # or no training step could change it
+            return array.clone()
+
+    def note_change(self, array: Array) -> int:
+        torch.autograd.graph.increment_version(array)  # in case a backward pass has saved it
+        return torch._C._autograd._get_sequence_nr()
+
+    def step_in_backward(self) -> int | None:
+        node = torch._C._current_autograd_node()
+        return None if node is None else node._sequence_nr()
 
     def astype(self, array: Array, dtype: DType) -> Array:
         return array.to(TORCH_DTYPES[dtype])

@@ -18,8 +18,14 @@ def record(
     kept = gradients.kept(op, operands, results)
     ctx.op, ctx.options = op, options
     ctx.specs = [TENSORS.spec(x) if isinstance(x, torch.Tensor) else None for x in operands]
-    ctx.others = [None if isinstance(value, torch.Tensor) else value for value in kept]
-    ctx.save_for_backward(*[value if isinstance(value, torch.Tensor) else None for value in kept])
+    saved = [value if _can_be_saved(value) else None for value in kept]
+    ctx.others = [x if tensor is None else None for x, tensor in zip(kept, saved, strict=True)]
+    ctx.save_for_backward(*saved)
+
+
+def _can_be_saved(value: Array) -> bool:
+    """Autograd refuses weights that were loaded under `inference_mode`, so we hold them."""
+    return isinstance(value, torch.Tensor) and not value.is_inference()
 
 
 def pull_back(ctx: Any, grad: Array, needed: Sequence[bool]) -> list[Array]:

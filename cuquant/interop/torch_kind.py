@@ -11,9 +11,9 @@ from cuquant.core.compiling import is_compiling
 from cuquant.core.op import Op
 from cuquant.interop import gradients
 from cuquant.interop.gpu_kind import GpuKind
-from cuquant.interop.torch_arrays import PLAIN_TYPES, TENSORS, TorchArrays
+from cuquant.interop.torch_arrays import PLAIN_TYPES, TENSORS, TorchArrays, is_watched
 from cuquant.interop.torch_autograd import Call
-from cuquant.interop.torch_operator import TransformedCall, dispatch
+from cuquant.interop.torch_operator import LASTING_RESULTS, TransformedCall, dispatch
 
 
 class TorchKind(TorchArrays):
@@ -29,26 +29,52 @@ class TorchKind(TorchArrays):
         for array in operands + outs:
             if array is not None and isinstance(array, torch.Tensor):
                 needs_gradient |= array.requires_grad
-                is_unusual = is_unusual or type(array) not in PLAIN_TYPES or array.is_neg()
+                is_unusual = is_unusual or type(array) not in PLAIN_TYPES
+                # Lazy negatives and zeros, which the dispatcher writes out for the operator.
+                is_unusual = is_unusual or array.is_neg() or array._is_zerotensor()
         needs_gradient = needs_gradient and torch.is_grad_enabled()
         if needs_gradient and (outs or op.quantizes):
             raise gradients.dropped_by_codes(op) if op.quantizes else _dropped_by_out(op)
 
         if compiling:
-            results = dispatch(op, options, operands)
-        elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            results = TransformedCall.apply(op, options, *operands)
-        elif is_unusual or x.is_meta or _is_watched():
-            results = dispatch(op, options, operands)
-        elif needs_gradient:
-            return Call.apply(op, options, *operands)
-        elif x.is_cuda and not outs:
-            return GpuKind.call(TENSORS, op, options, operands, outs)
-        else:
+            return _filling(op, outs, dispatch(op, options, operands))
+        try:
+            if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+                return _filling(op, outs, TransformedCall.apply(op, options, *operands))
+            if is_unusual or x.is_meta or is_watched():
+                return _filling(op, outs, dispatch(op, options, operands))
+            if needs_gradient:
+                return Call.apply(op, options, *operands)
+            if op.name in LASTING_RESULTS and torch.is_inference_mode_enabled():
+                with torch._C._InferenceMode(False):  # which turns gradients back on
+                    torch._C._set_grad_enabled(False)
+                    return TENSORS.call(op, options, operands, outs)
+            if x.is_cuda and not outs:
+                return GpuKind.call(TENSORS, op, options, operands, outs)
             return TENSORS.call(op, options, operands, outs)
-        for out, result in zip(outs, results, strict=False):
-            _fill(op, out, result)
-        return [*outs, *results[len(outs) :]]
+        except RuntimeError:
+            _refuse_tensors_without_storage(op, operands + outs)
+            raise
+
+
+def _refuse_tensors_without_storage(op: Op, arrays: tuple[Array, ...]) -> None:
+    """Asked only once torch has raised, since its own errors do not say what to do."""
+    for slot, array in enumerate(arrays):
+        if isinstance(array, torch.Tensor) and (remedy := _remedy(array)):
+            name = op.operands[slot].name if slot < len(op.operands) else "out"
+            raise TypeError(f"{op.name}: {name} {remedy}") from None
+
+
+def _remedy(tensor: Array) -> str | None:
+    if hasattr(tensor, "to_local"):
+        return "is a DTensor; pass its .to_local() or .full_tensor(), or use torch's local_map"
+    if tensor.is_nested:
+        return "is a nested tensor; pass its .values(), or each tensor of .unbind()"
+    if tensor.layout != torch.strided:
+        return f"has the layout {tensor.layout}; pass its .to_dense()"
+    if torch._C._functorch.is_legacy_batchedtensor(tensor):
+        return "is batched by is_grads_batched or vectorize=True; use torch.func.vmap or jacrev"
+    return None
 
 
 def _autocast(op: Op, operands: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -61,11 +87,6 @@ def _autocast(op: Op, operands: tuple[Array, ...]) -> tuple[Array, ...]:
     return (x.to(torch.get_autocast_dtype(x.device.type)), *operands[1:])
 
 
-def _is_watched() -> bool:
-    """Whether a tracer or a dispatch mode, such as selective checkpointing, must see each call."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-
-
 def _dropped_by_out(op: Op) -> ValueError:
     return ValueError(
         f"{op.name}: out= carries no gradient, and an argument needs one; "
@@ -73,12 +94,15 @@ def _dropped_by_out(op: Op) -> ValueError:
     )
 
 
-def _fill(op: Op, out: Any, result: Array) -> None:
-    wanted, found = _summary(result), _summary(out)
-    if wanted != found:
-        raise ValueError(f"{op.name}: out must hold {wanted}, not {found}")
-    if out is not None:
-        out.copy_(result)
+def _filling(op: Op, outs: tuple[Any, ...], results: Sequence[Array]) -> list[Array]:
+    """The results of the operator, which is functional, with the first ones copied to `outs`."""
+    for out, result in zip(outs, results, strict=False):
+        wanted, found = _summary(result), _summary(out)
+        if wanted != found:
+            raise ValueError(f"{op.name}: out must hold {wanted}, not {found}")
+        if out is not None:
+            out.copy_(result)
+    return [*outs, *results[len(outs) :]]
 
 
 def _summary(value: Any) -> Any:

@@ -4,6 +4,7 @@ The operator is functional. What an op mutates is copied, and comes back after i
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from cuquant.interop import as_array, spec_of
 from cuquant.interop.torch_arrays import TENSORS, TORCH_DTYPES
 from cuquant.interop.torch_autograd import Call, pull_back, record
 from cuquant.interop.torch_signature import decode, encode
+
+# Ops that make weights or state, which a training step may use after `inference_mode` has ended.
+LASTING_RESULTS = frozenset({"quantize", "DelayedScaling"})
 
 
 def dispatch(op: Op, options: Any, operands: Sequence[Array]) -> list[Array]:
@@ -41,7 +45,8 @@ def _call(signature: str, integers: list[int], tensors: list[Array]) -> list[Arr
     op, options, operands, unknown_results = decode(signature, integers, tensors)
     mutated = op.mutated_slots(operands)
     operands = tuple(x.clone() if slot in mutated else x for slot, x in enumerate(operands))
-    with torch.no_grad():
+    mode = torch.inference_mode(False) if op.name in LASTING_RESULTS else nullcontext()
+    with mode, torch.no_grad():
         results = TENSORS.call(op, options, operands, ())
     present = [_empty(_ABSENT, tensors[0]) if result is None else result for result in results]
     del present[unknown_results]

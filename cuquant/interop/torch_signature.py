@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from cuquant.core import __version__, options
-from cuquant.core.arrays import Array
+from cuquant.core.arrays import BFLOAT16, INT64, UINT64, Array
 from cuquant.core.compiling import is_compiling
 from cuquant.core.formats import Scheme
 from cuquant.core.formulas import Activation, Clamp
@@ -100,13 +100,22 @@ def _as_tensor(op: Op, value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         return value
     if isinstance(value, (np.ndarray, np.generic)):
-        return torch.as_tensor(value) if is_compiling() else TENSORS.copy_of(np.asarray(value))
+        return torch.as_tensor(value) if is_compiling() else _constant(np.array(value))
     if is_compiling() or not hasattr(value, "__dlpack__"):
         raise TypeError(
             f"{op.name}: a traced call takes tensors, not {type(value).__name__}; "
             "torch.from_dlpack converts other arrays"
         )
     return TENSORS.adopt(value)
+
+
+def _constant(array: np.ndarray) -> Array:
+    """A tensor that a tracer records with its values."""
+    if array.dtype == UINT64 and not array.ndim:
+        array = array.view(INT64)  # a seed, in a type that torch 2.11 can save
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def decode(text: str, integers: Sequence[int], tensors: Sequence[Array]) -> StoredCall:

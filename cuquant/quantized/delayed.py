@@ -6,11 +6,13 @@ import numpy as np
 
 from cuquant.core import checks
 from cuquant.core.arrays import FLOAT32, VALUE_DTYPES, Array, Spec
+from cuquant.core.compiling import is_compiling
 from cuquant.core.formats import Scheme, find_format
 from cuquant.core.op import Op, Operand
 from cuquant.core.options import Recipe, Update
 from cuquant.cuda import delayed as gpu
 from cuquant.interop import call, kind_of
+from cuquant.interop.kind import TRACED, Kind
 from cuquant.quantized.quantizer import QUANTIZER_OPERANDS
 from cuquant.reference import delayed as host
 
@@ -48,7 +50,8 @@ class DelayedScaling:
 
     Each call encodes under the current scale, which starts at 1, and folds its largest finite
     magnitude into ``amax_history[0]``. `update` then chooses the next scale. The state lives
-    where the first input was, and nothing here waits for the GPU.
+    where the first input was, and nothing here waits for the GPU. With activation checkpointing,
+    call `update` after the backward pass, which must find the scale that the forward pass used.
 
     Parameters
     ----------
@@ -81,6 +84,10 @@ class DelayedScaling:
         self._recipe = Recipe(Scheme(format, "tensor"), "absmax")
         self._update = Update(found.element.largest / 2**self.margin, algorithm == "most_recent")
         self._state: tuple[Array, ...] = ()  # the multiplier and the history
+        self._is_stand_in = False  # the state began on meta or fake tensors, and has no values
+        self._has_run_forward = False
+        self._is_newly_updated = False  # since the last call in a forward pass
+        self._first_step_at_this_scale = 0  # as autograd numbers them
 
     @property
     def scale(self) -> Array:
@@ -96,15 +103,35 @@ class DelayedScaling:
         """Choose the next scale and roll the history. Arrays already quantized keep their own."""
         if self._state:
             call(UPDATE, self._update, self._state)
+            if not is_compiling():
+                multiplier = self._state[0]
+                self._first_step_at_this_scale = kind_of(multiplier).note_change(multiplier)
+                self._is_newly_updated = True
 
     def _operands_for(self, x: Array) -> tuple[Array, ...]:
-        if not self._state:
-            kind = kind_of(x)
+        kind, compiling = kind_of(x), is_compiling()
+        if not self._state or (self._is_stand_in and (compiling or kind.device(x) != TRACED)):
             if kind.spec(x).dtype not in VALUE_DTYPES:
                 return (None,) * len(QUANTIZER_OPERANDS)  # the call itself refuses x
             state = call(START, self.history, (kind.detach(x),))
             self._state = tuple([kind.variable(array) for array in state])
+            self._is_stand_in = not compiling and kind.device(state[0]) == TRACED
+        if not compiling:
+            self._check_recomputation(kind)
         return (None, None, None, *self._state)
+
+    def _check_recomputation(self, kind: Kind) -> None:
+        """A quantizer that only backward passes use, for gradients, may be updated at any time."""
+        step = kind.step_in_backward()
+        if step is None:
+            self._has_run_forward, self._is_newly_updated = True, False
+        elif self._has_run_forward and (
+            self._is_newly_updated or step < self._first_step_at_this_scale
+        ):
+            raise ValueError(
+                "DelayedScaling: a checkpointed call is being computed again, but update() has "
+                "changed its scale since the forward pass; call update() after backward()"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """Arrays and Python's own values alone, so that a pickle outlives our private types."""

@@ -15,6 +15,8 @@ def take(parts: Parts, scheme: Scheme, shape: Shape, key: Any) -> tuple[Parts, S
         raise IndexError("a 0-d QuantizedArray has no axis to index")
     if isinstance(key, slice):
         rows = range(shape[0])[key]
+        if _is_stacked(parts, scheme):
+            return Parts(*[_cut(part, key) for part in parts]), scheme, (len(rows), *shape[1:])
         return _slice(parts, scheme, shape, rows), scheme, (len(rows), *shape[1:])
     if isinstance(key, bool) or not isinstance(key, int | np.integer):
         raise TypeError("the index must be one integer or one slice, for the first axis")
@@ -23,14 +25,24 @@ def take(parts: Parts, scheme: Scheme, shape: Shape, key: Any) -> tuple[Parts, S
     if _blocks_run_along_first_axis(scheme, shape) or _tile_rows(scheme, shape) > 1:
         raise ValueError(f"this would cut the blocks, {scheme.block!r}, that span the first axis")
 
-    row = int(key) % shape[0]
+    row, lower = int(key) % shape[0], with_axis(scheme, max(scheme.axis - 1, -1))
+    if _is_stacked(parts, scheme):
+        return Parts(*[_cut(part, row) for part in parts]), lower, shape[1:]
     data, scales, tensor_scale, groups, zero_points = _slice(
         parts, scheme, shape, range(row, row + 1)
     )
     if groups is not None and not len(groups):
         raise ValueError(f"row {row} is padding, which belongs to no group")
     taken = Parts(_first(data), _first(scales), _first(tensor_scale), None, _first(zero_points))
-    return taken, with_axis(scheme, max(scheme.axis - 1, -1)), shape[1:]
+    return taken, lower, shape[1:]
+
+
+def _is_stacked(parts: Parts, scheme: Scheme) -> bool:
+    """Whether JAX has given every part a new first axis, even those that are one for a tensor."""
+    if parts.groups is not None:
+        return parts.groups.ndim > 1
+    widest = parts.scales if parts.tensor_scale is None else parts.tensor_scale
+    return scheme.widest_block == "tensor" and widest.ndim > 0
 
 
 def _first(part: Array | None) -> Array | None:

@@ -74,6 +74,30 @@ def test_vmap(on_jax):
     assert_same_bits(slopes, cq.silu_backward(jax.numpy.ones_like(x), x))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"format": "nvfp4"}, {"format": "fp8_e4m3", "axis": 0}, {"format": "int8", "groups": [1, 5]}],
+    ids=str,
+)
+def test_each_layer_of_a_mapped_stack_keeps_its_own_scale(on_jax, options):
+    layers = np.stack([X, X * 2, X * 4]).astype(X.dtype)
+    stack = jax.vmap(lambda layer: cq.quantize(layer, **options))(on_jax.put(layers))
+    want = cq.dequantize(cq.quantize(layers[2], **options))
+    for layer in (stack[2], stack[1:][1], stack[::-1][0]):
+        assert_same_bits(cq.dequantize(layer), want)
+    assert_same_bits(jax.lax.map(cq.dequantize, stack)[2], want)
+    with pytest.raises(ValueError, match=r"dequantize: .*(scale|groups)"):
+        cq.dequantize(stack)
+    if options == {"format": "nvfp4"}:
+        assert_same_bits(cq.dequantize(cq.stack(stack))[2], want)
+
+
+def test_an_older_jax_is_refused_by_name(on_jax_cpu, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 9, 2))
+    with pytest.raises(ImportError, match=r"needs JAX 0\.10 or later"):
+        jax.jit(lambda x: cq.relu(x))(X)
+
+
 def test_shard_map_sums_a_shared_bias_gradient_over_the_devices():
     script = """
 import jax, numpy as np, cuquant as cq

@@ -26,10 +26,10 @@ def quantized(options, *shape):
 
 @pytest.mark.parametrize("options", QUANTIZERS[:2], ids=case_id)
 def test_the_operator_from_either_side(place, options):
-    def function(x, weight, by_columns):
-        return x @ by_columns, x[:, :32] @ weight, weight @ x[0], weight @ x.T, cq.linear(x, weight)
+    def function(x, weight):
+        return x @ weight.T, x[:, :32] @ weight, weight @ x[0], weight @ x.T, cq.linear(x, weight)
 
-    operands = X, quantized(options, 32, 64), quantized({**options, "axis": 0}, 64, 32)
+    operands = X, quantized(options, 32, 64)
     want = function(*map_arrays(place.native.put, operands))
     for run in (function, place.compile(function)):
         got = run(*place.put(operands))

@@ -69,6 +69,8 @@ def test_the_count_of_tokens_is_left_free(on_torch_cpu, strict):
             )
 
     free = [{0: torch.export.Dim("tokens")}] * 3
-    program = torch.export.export(Model(), (x, indices, routing), dynamic_shapes=free, strict=strict)
+    program = torch.export.export(
+        Model(), (x, indices, routing), dynamic_shapes=free, strict=strict
+    )
     fewer = x[:3], indices[:3], routing[:3]
     assert_same_results(program.module()(*fewer), Model()(*fewer))
