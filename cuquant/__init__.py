@@ -6,6 +6,7 @@ reference that gives the same answer.
 
 from cuquant.checkpoints import load, save
 from cuquant.core import __version__ as __version__
+from cuquant.delayed import DelayedScaling
 from cuquant.ops.activation_gradients import (
     clamped_swiglu_backward,
     geglu_backward,
@@ -43,8 +44,7 @@ from cuquant.ops.prune import prune
 from cuquant.ops.quantization import dequantize, fake_quantize, quantize, swizzle_scales
 from cuquant.ops.softmax import softmax, softmax_backward
 from cuquant.quantized.array import QuantizedArray
-from cuquant.quantized.delayed import DelayedScaling
-from cuquant.quantized.quantizer import Quantizer
+from cuquant.quantizer import Quantizer
 
 __all__ = [
     "DelayedScaling",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from cuquant.core.arrays import Array, DType, Spec
 from cuquant.core.op import Op
 
 TRACED = -2  # the device number of an array that stands for values to come
+
+
+class BackwardStep(NamedTuple):
+    """Where a backward pass is, in autograd's own numbers."""
+
+    pass_number: int
+    forward_step: int  # the one that it is differentiating
 
 
 class Kind(ABC):
@@ -59,8 +66,8 @@ class Kind(ABC):
         """Tell autograd that a variable has changed. Gives the number of its next forward step."""
         return 0
 
-    def step_in_backward(self) -> int | None:
-        """During a backward pass, the number of the forward step that it has reached."""
+    def backward_step(self) -> BackwardStep | None:
+        """None outside a backward pass."""
         return None
 
 

@@ -16,7 +16,7 @@ from cuquant.core.compiling import is_compiling
 from cuquant.core.op import Op
 from cuquant.cuda.program import Gpu, Program
 from cuquant.interop.gpu_kind import CACHED_PROGRAMS, GpuKind
-from cuquant.interop.kind import TRACED, Framework
+from cuquant.interop.kind import TRACED, BackwardStep, Framework
 from cuquant.interop.numpy_arrays import NUMPY
 
 if not hasattr(torch, "float4_e2m1fn_x2"):
@@ -201,9 +201,9 @@ class TorchArrays(GpuKind, Framework):
         torch.autograd.graph.increment_version(array)  # in case a backward pass has saved it
         return torch._C._autograd._get_sequence_nr()
 
-    def step_in_backward(self) -> int | None:
+    def backward_step(self) -> BackwardStep | None:
         node = torch._C._current_autograd_node()
-        return None if node is None else node._sequence_nr()
+        return node and BackwardStep(torch._C._current_graph_task_id(), node._sequence_nr())
 
     def astype(self, array: Array, dtype: DType) -> Array:
         return array.to(TORCH_DTYPES[dtype])

@@ -60,7 +60,7 @@ def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[i
     integers: list[int] = []
     tensors: list[Array] = []
 
-    def write(value: Any, may_vary: bool, is_seed: bool = False) -> None:
+    def write(value: Any, may_vary: bool, may_be_seed: bool = False) -> None:
         """Lengths and seeds may vary from run to run of a graph. A record's settings may not."""
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             words.append(_WORDS[type(value)])
@@ -73,7 +73,7 @@ def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[i
         elif value is None or isinstance(value, bool):
             words.append(str(value))
         elif isinstance(value, int | torch.SymInt):
-            if may_vary and (not is_seed or value < _INT64_END):
+            if may_vary and (not may_be_seed or value < _INT64_END):
                 words.append("integer")
                 integers.append(value)
             else:
@@ -92,7 +92,7 @@ def encode(op: Op, options: Any, operands: Sequence[Array]) -> tuple[str, list[i
     words.append(f"tuple:{len(operands)}")
     for operand in operands:
         # Only a seed can pass int64. Comparing a length with that would constrain the program.
-        write(operand, may_vary=True, is_seed=True)
+        write(operand, may_vary=True, may_be_seed=True)
     return " ".join(words), integers, tensors
 
 

@@ -1,8 +1,8 @@
 """The products under gpt-oss's conventions: MXFP4 alone, as raw bytes too, and its activation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from cuquant.core import checks
@@ -23,7 +23,7 @@ _BLOCK_BYTES = MX_BLOCK // 2
 _PLAIN_PRODUCT = Product(False, None, MXFP4)
 
 
-def _checked_rows(data: Spec, scales: Spec, axes: str) -> Spec:
+def _checked_rows(axes: str, data: Spec, scales: Spec) -> Spec:
     """Raw bytes as ``[..., K/2]``. Their values must have one length for each letter of `axes`."""
     stored = data.shape
     if is_gpt_oss_blocks(stored, scales.shape) and stored[-1] == _BLOCK_BYTES:
@@ -53,8 +53,9 @@ def _taking_raw_bytes(op: Op, name: str, axes: str) -> Op:
     assert op.gradient is not None
     backward, reads = op.gradient
 
-    def reshaped(arrays: Sequence[Any], reshape: Any = _in_rows, *more: Any) -> list[Any]:
-        return [*arrays[:slot], reshape(*arrays[slot : slot + 2], *more), *arrays[slot + 1 :]]
+    def reshaped(arrays: Sequence[Any], reshape: Callable[[Any, Any], Any] = _in_rows) -> list[Any]:
+        data, scales = arrays[slot : slot + 2]
+        return [*arrays[:slot], reshape(data, scales), *arrays[slot + 1 :]]
 
     def gradient(request: Request, options: Product, *arrays: Array) -> Gradients:
         *others, data, scales, _, _ = arrays
@@ -64,7 +65,7 @@ def _taking_raw_bytes(op: Op, name: str, axes: str) -> Op:
     return Op(
         name,
         (*op.operands[:slot], *raw, *op.operands[slot + 2 :]),
-        lambda options, *specs: op.results(options, *reshaped(specs, _checked_rows, axes)),
+        lambda options, *specs: op.results(options, *reshaped(specs, partial(_checked_rows, axes))),
         lambda options, *arrays: op.reference(options, *reshaped(arrays)),
         lambda plan, options, *buffers: op.plan(plan, options, *reshaped(buffers)),
         gradient=Rule(gradient, reads),

@@ -12,8 +12,9 @@ from cuquant.core.op import Op, Operand
 from cuquant.core.options import Recipe, Update
 from cuquant.cuda import delayed as gpu
 from cuquant.interop import call, kind_of
-from cuquant.interop.kind import TRACED, Kind
+from cuquant.interop.kind import TRACED
 from cuquant.quantized.quantizer import QUANTIZER_OPERANDS
+from cuquant.quantized.recomputation import RecomputationCheck
 from cuquant.reference import delayed as host
 
 LARGEST_MARGIN = 32
@@ -85,9 +86,7 @@ class DelayedScaling:
         self._update = Update(found.element.largest / 2**self.margin, algorithm == "most_recent")
         self._state: tuple[Array, ...] = ()  # the multiplier and the history
         self._is_stand_in = False  # the state began on meta or fake tensors, and has no values
-        self._has_run_forward = False
-        self._is_newly_updated = False  # since the last call in a forward pass
-        self._first_step_at_this_scale = 0  # as autograd numbers them
+        self._recomputation = RecomputationCheck()
 
     @property
     def scale(self) -> Array:
@@ -105,8 +104,7 @@ class DelayedScaling:
             call(UPDATE, self._update, self._state)
             if not is_compiling():
                 multiplier = self._state[0]
-                self._first_step_at_this_scale = kind_of(multiplier).note_change(multiplier)
-                self._is_newly_updated = True
+                self._recomputation.note_update(kind_of(multiplier).note_change(multiplier))
 
     def _operands_for(self, x: Array) -> tuple[Array, ...]:
         kind, compiling = kind_of(x), is_compiling()
@@ -117,21 +115,8 @@ class DelayedScaling:
             self._state = tuple([kind.variable(array) for array in state])
             self._is_stand_in = not compiling and kind.device(state[0]) == TRACED
         if not compiling:
-            self._check_recomputation(kind)
+            self._recomputation.note_call(kind.backward_step())
         return (None, None, None, *self._state)
-
-    def _check_recomputation(self, kind: Kind) -> None:
-        """A quantizer that only backward passes use, for gradients, may be updated at any time."""
-        step = kind.step_in_backward()
-        if step is None:
-            self._has_run_forward, self._is_newly_updated = True, False
-        elif self._has_run_forward and (
-            self._is_newly_updated or step < self._first_step_at_this_scale
-        ):
-            raise ValueError(
-                "DelayedScaling: a checkpointed call is being computed again, but update() has "
-                "changed its scale since the forward pass; call update() after backward()"
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         """Arrays and Python's own values alone, so that a pickle outlives our private types."""

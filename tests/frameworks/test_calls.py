@@ -14,6 +14,7 @@ from cuquant.interop import to_host
 from tests.frameworks.calls import BIAS, CALLS, GRAD, ROW_SCALE, WEIGHT, X, assert_same_results
 from tests.frameworks.places import map_arrays
 from tests.helpers import assert_same_bits, assert_same_parts, normal
+from tests.test_docs import ROOT
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -148,6 +149,15 @@ def test_torch_loads_the_public_classes_as_weights(on_torch_cpu, tmp_path):
     assert_same_parts(loaded[0].get(), q.get())
     assert loaded[1] == saved[1]
     assert torch.equal(loaded[2].amax_history, scaling.amax_history)
+
+
+def test_and_those_that_version_1_saved(on_torch_cpu):
+    torch = on_torch_cpu.xp
+    with torch.serialization.safe_globals([cq.QuantizedArray, cq.Quantizer, cq.DelayedScaling]):
+        q, quantizer, scaling = torch.load(ROOT / "tests/data/version-1.pt", weights_only=True)
+    assert cq.dequantize(q).tolist() == [[6, -3]]
+    assert quantizer == cq.Quantizer("nvfp4", row_scaled=True)
+    assert scaling.amax_history.tolist() == [6, 0]
 
 
 class Producer:

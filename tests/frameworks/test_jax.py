@@ -92,6 +92,13 @@ def test_each_layer_of_a_mapped_stack_keeps_its_own_scale(on_jax, options):
         assert_same_bits(cq.dequantize(cq.stack(stack))[2], want)
 
 
+def test_a_scale_that_layers_share_cannot_be_mapped_over(on_jax_cpu):
+    """It has no first axis to take them from, and leaves are the parts themselves."""
+    stack = on_jax_cpu.put(cq.quantize(normal((3, 4, 32)), "nvfp4"))
+    with pytest.raises(ValueError, match="rank should be at least 1"):
+        jax.vmap(cq.dequantize)(stack)
+
+
 def test_an_older_jax_is_refused_by_name(on_jax_cpu, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 9, 2))
     with pytest.raises(ImportError, match=r"needs JAX 0\.10 or later"):

@@ -155,6 +155,19 @@ def test_recomputation_under_another_scale_is_refused(on_torch, reentrant):
             stale.backward()
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_nested_checkpoints_in_the_right_order_are_not_refused(on_torch):
+    x, state = on_torch.put(X).requires_grad_(), cq.DelayedScaling("fp8_e4m3")
+
+    def inner(x):
+        return checkpoint(lambda x: cq.fake_quantize(x, state), x * 2, use_reentrant=True)
+
+    for _ in range(3):
+        checkpoint(inner, x, use_reentrant=True).sum().backward()
+        state.update()
+    assert (x.grad == 6).all()
+
+
 def test_compiled_recomputation_under_another_scale_is_refused(on_torch):
     x, state = on_torch.put(X).requires_grad_(), cq.DelayedScaling("fp8_e4m3")
     cq.fake_quantize(x, state)
