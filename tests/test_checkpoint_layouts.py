@@ -10,27 +10,20 @@ import pytest
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.reference.elements import NF4_VALUES
-from tests.checkpoint_files import E4M3, E5M2, write, write_folder, write_gguf
+from tests.checkpoint_files import (
+    E4M3,
+    E5M2,
+    fp4,
+    positive,
+    powers,
+    random_bytes,
+    write,
+    write_folder,
+    write_gguf,
+)
 from tests.helpers import assert_same_bits, host, normal
 
-E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], FLOAT32)
 NORM = normal(16)
-
-
-def random_bytes(shape, low=0, high=256):
-    return np.random.default_rng(0).integers(low, high, shape, np.uint8)
-
-
-def positive(shape):
-    return np.random.default_rng(1).uniform(0.5, 2, shape).astype(FLOAT32)
-
-
-def fp4(data):
-    return E2M1_VALUES[np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)]
-
-
-def powers(scale_bytes, block):
-    return np.exp2(scale_bytes.astype(FLOAT32) - 127).repeat(block, -1)
 
 
 @pytest.fixture

@@ -13,11 +13,21 @@ from safetensors.numpy import load_file
 
 import cuquant as cq
 from cuquant.checkpoints import selection, shards, weights
-from cuquant.cli import main
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from cuquant.core.formats import FORMATS
 from tests.backends import has_gpu
-from tests.checkpoint_files import E4M3, EXPERTS, gpt_oss_experts, write, write_folder, write_gguf
+from tests.checkpoint_files import (
+    E4M3,
+    EXPERTS,
+    config_of,
+    convert,
+    gpt_oss_experts,
+    on_each_device,
+    run,
+    write,
+    write_folder,
+    write_gguf,
+)
 from tests.helpers import assert_same_bits, assert_same_parts, normal, varied
 
 UP, QUERY = "model.layers.0.mlp.up_proj.weight", "model.layers.1.self_attn.q_proj.weight"
@@ -26,11 +36,6 @@ SHARDS = [
     {QUERY: varied((32, 96), seed=2), "model.norm.weight": normal(64, FLOAT32)},
 ]
 TENSORS = SHARDS[0] | SHARDS[1]
-
-
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
-    return f"--device={request.param}"
 
 
 @pytest.fixture
@@ -47,20 +52,6 @@ def small_slabs(monkeypatch):
     monkeypatch.setattr(weights, "GPU_SLAB_VALUES", 1)
 
 
-def run(*arguments):
-    return main(list(map(str, arguments)))
-
-
-def convert(source, name, format, *options):
-    target = source.with_name(name)
-    assert run("convert", source, target, "--format", format, *options) == 0
-    return target
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
 def decibels(pairs):
     signal = sum((x.astype(FLOAT64) ** 2).sum() for x, _ in pairs)
     noise = sum(((x.astype(FLOAT64) - y) ** 2).sum() for x, y in pairs)
@@ -71,6 +62,7 @@ def rounded(x, format, **options):
     return x, cq.fake_quantize(x.astype(FLOAT32), format, **options)
 
 
+@on_each_device
 def test_a_folder_converts_and_comes_back(model, device, capsys):
     packed = convert(model, "packed", "mxfp4", device)
     output = capsys.readouterr().out
@@ -105,6 +97,7 @@ def test_a_folder_converts_and_comes_back(model, device, capsys):
     ],
     ids=str,
 )
+@on_each_device
 def test_slabs_give_the_bytes_of_the_whole(tmp_path, small_slabs, device, format, flags, options):
     # Three slabs a matrix, the last one short, and an odd width.
     tensors = {"matrix": varied((261, 45), FLOAT16), "stack": varied((2, 261, 32))}
@@ -117,6 +110,7 @@ def test_slabs_give_the_bytes_of_the_whole(tmp_path, small_slabs, device, format
         assert_same_bits(back[name], cq.dequantize(want, BFLOAT16))
 
 
+@on_each_device
 def test_whatever_save_wrote_unpacks(tmp_path, device):
     tensors = {
         "embed": cq.quantize(varied((5, 40)), "nvfp4", groups=[2, 2]),
@@ -132,6 +126,7 @@ def test_whatever_save_wrote_unpacks(tmp_path, device):
         assert_same_bits(back[name], cq.dequantize(q))
 
 
+@on_each_device
 def test_packed_sources_are_kept_or_requantized(tmp_path, device):
     codes, kept = normal((4, 32)).astype(E4M3), cq.quantize(varied((4, 32)), "mxfp4")
     parts = {"a.weight": codes, "a.weight_scale": np.float32(3), "b": kept}
@@ -142,6 +137,7 @@ def test_packed_sources_are_kept_or_requantized(tmp_path, device):
     assert_same_bits(cq.dequantize(out["c.weight"], FLOAT32), codes.astype(FLOAT32) * 2)
 
 
+@on_each_device
 def test_gguf_unpacks(tmp_path, device):
     x = normal((4, 64), FLOAT32)
     source = write_gguf(tmp_path / "m.gguf", {"up": (x, "MXFP4"), "token_embd": (x, "Q8_0")})
@@ -151,6 +147,7 @@ def test_gguf_unpacks(tmp_path, device):
 
 
 @pytest.mark.parametrize("with_bias", [True, False])
+@on_each_device
 def test_gpt_oss_keeps_its_names_and_shapes_both_ways(tmp_path, small_slabs, device, with_bias):
     stored, experts = gpt_oss_experts()
     stored = {name: part for name, part in stored.items() if with_bias or "bias" not in name}
@@ -339,6 +336,7 @@ def compare(capsys, *arguments):
     return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
 
 
+@on_each_device
 def test_compare_measures_every_format_and_rule(tmp_path, small_slabs, device, capsys):
     tensors = {"a": varied((261, 64)), "b": normal((2, 20, 96), FLOAT32, scale=3)}
     source = write(tmp_path / "m.safetensors", tensors | {"norm": normal(64)})
@@ -368,6 +366,7 @@ def test_compare_measures_every_format_and_rule(tmp_path, small_slabs, device, c
         assert worst == [(pytest.approx(ratio, abs=0.01), name) for ratio, name in ranked]
 
 
+@on_each_device
 def test_compare_shrinks_the_rotation_to_fit_a_row(tmp_path, device, capsys):
     source = write(tmp_path / "m.safetensors", {"a": varied((8, 48))})
     fitted, exact = (

@@ -150,9 +150,8 @@ def _check_declared(format: str, declared: Sequence[Declared], has_zero_points: 
     fitting = list(filter(fits, declared))
     if declared and not fitting:
         kind = "integers" if declared[0].is_integer else "floats"
-        raise ValueError(
-            f"its tensors are {format}, and the config says {declared[0].bits}-bit {kind}"
-        )
+        bits = f"{declared[0].bits}-bit " if declared[0].bits else ""
+        raise ValueError(f"its tensors are {format}, and the config says {bits}{kind}")
     if fitting and not has_zero_points and all(each.has_zero_points for each in fitting):
         raise ValueError("the config says that it has zero points, and they are missing")
     if fitting and all(each.is_reordered for each in fitting):
