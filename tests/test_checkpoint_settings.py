@@ -128,6 +128,15 @@ def test_deepseek_v4_mixes_fp4_and_fp8(folder, scale_name, scale_type):
     assert_values(loaded["wq.weight"], "fp8_e4m3", want)
 
 
+@pytest.mark.parametrize("scale_name", ["scale", "weight_scale", "weight_scale_inv"])
+def test_fp4_in_int8_is_told_by_its_e8m0_scales_without_a_config(folder, scale_name):
+    data, exponents = random_bytes((8, 64)), random_bytes((8, 4), 120, 130)
+    loaded = cq.load(
+        folder({"w.weight": data.view(np.int8), f"w.{scale_name}": exponents.view(E8M0)})
+    )
+    assert_values(loaded["w.weight"], "mxfp4", fp4(data) * powers(exponents, 32))
+
+
 def modelopt_stack(variety):
     """Square, so that shapes cannot tell its inputs from its outputs."""
     if variety == "nvfp4":
@@ -192,7 +201,9 @@ REFUSED = [
     ("says floats", ROWS | {"p.weight": random_bytes((4, 32)).view(np.int8)}, FP8),
     ("no scale that cuquant knows", {"p.weight": ROWS["p.weight"]}, FP8),
     ("down_proj_factor", STACK | {EXPERTS + "down_proj_factor": positive(())}, None),
-    ("no scale that cuquant knows", STACK | {EXPERTS + "w2_step": positive(())}, MODELOPT),
+    ("no scale that cuquant knows", STACK | {"scales.of.experts": positive(())}, MODELOPT),
+    ("no scale that cuquant knows", {"p.weight": INT4["p.weight_packed"]}, packed()),
+    ("experts.w2_step", STACK | {EXPERTS + "w2_step": positive(())}, None),
     ("beside p.step", {"p.weight": ROWS["p.weight"], "p.step": positive(())}, None),
     ("zero points, and they are missing", INT4, packed(symmetric=False)),
     ("actorder", INT4, packed(actorder="group")),

@@ -93,6 +93,7 @@ STACKS = {EXPERTS + "gate_up_proj": (2, 32, 96), EXPERTS + "down_proj": (2, 48, 
     [
         ("gpt2", {"h.0.attn.c_proj.weight": (32, 32)}, -2),
         ("told by shapes", GPT_2, -2),
+        ("flax", {"dense.kernel": (32, 32)}, -2),
         ("gpt_bigcode", {name: shape[::-1] for name, shape in GPT_2.items()}, -1),
         ("llama4", {EXPERTS + "down_proj": (2, 32, 32)}, -2),
         ("told by shapes", STACKS, -2),
@@ -166,7 +167,7 @@ def test_a_name_that_promises_another_format_gets_a_warning(model, capsys):
 def test_convert_ends_by_saying_what_opens_its_output(model, capsys):
     for name, flags, words in (
         ("own", [], "cuquant only. transformers and vLLM need --layout compressed-tensors"),
-        ("theirs", [COMPRESSED], "transformers with compressed-tensors, and vLLM"),
+        ("theirs", [COMPRESSED], "transformers with compressed-tensors and vLLM"),
     ):
         convert(model, name, "int8", *flags)
         assert capsys.readouterr().out.endswith(words + "\n")
@@ -205,7 +206,7 @@ def test_joined_layers_share_a_global_scale_unless_only_the_layout_changes(
     own = convert(source, "own", "nvfp4", device)
 
     moved = convert(own, "moved", None, COMPRESSED)
-    assert printed(capsys, "Caution")[0].startswith("vLLM would misread")
+    assert printed(capsys, "Caution")[-1].startswith("vLLM would misread")
     for name, q in cq.load(own).items():
         got, want = (cq.dequantize(each, FLOAT32) for each in (cq.load(moved)[name], q))
         np.testing.assert_allclose(got, want, rtol=2**-21)

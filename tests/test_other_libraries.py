@@ -152,6 +152,12 @@ def test_stacked_experts_become_linear_layers(tmp_path, model_type, packed_first
     assert_transformers_agrees(new, own)
 
 
+def test_llama_4_does_not_get_its_stacks_back_and_is_told_so(tmp_path, capsys):
+    new = convert(save_model(tmp_path / "m", "llama4_text"), "new", "int8", COMPRESSED)
+    convert(new, "back", "bfloat16")
+    assert "transformers needs this model's unpacked experts in stacks" in capsys.readouterr().out
+
+
 def test_formats_mixed_in_one_model(tmp_path):
     first = convert(save_model(tmp_path / "m", "qwen3_moe"), "first", "mxfp4", "--include=experts")
     new = convert(first, "new", "int8", "--block=row", "--include=self_attn", COMPRESSED)
@@ -159,6 +165,9 @@ def test_formats_mixed_in_one_model(tmp_path):
     assert_transformers_agrees(new, new)
 
 
-def test_experts_that_transformers_misreads_get_a_caution(tmp_path, capsys):
-    convert(save_model(tmp_path / "m", "qwen3_moe"), "new", "nvfp4", COMPRESSED)
-    assert "transformers misreads these experts" in capsys.readouterr().out
+@pytest.mark.parametrize("options", ["nvfp4", "int8 --exclude=experts"])
+def test_experts_that_transformers_cannot_read_get_a_caution(tmp_path, capsys, options):
+    convert(save_model(tmp_path / "m", "qwen3_moe"), "new", *options.split(), COMPRESSED)
+    output = capsys.readouterr().out
+    assert "transformers cannot be trusted with these experts" in output
+    assert output.endswith("cuquant.load and vLLM\n")

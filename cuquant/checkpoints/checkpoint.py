@@ -42,7 +42,7 @@ class Checkpoint(Mapping[str, Tensor]):
         if self.folder:
             self.config = configs.read_config(self.folder)
             self.settings = configs.read_settings(self.folder, self.config)
-        elif folders.is_shard_of_its_folder(self.path):
+        elif configs.has_config(self.path.parent) and folders.is_shard_of_its_folder(self.path):
             try:
                 self.config = configs.read_config(self.path.parent)
                 self.settings = configs.read_settings(self.path.parent, self.config)

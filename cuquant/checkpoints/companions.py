@@ -26,7 +26,7 @@ def copy_companions(source: Path, target: Path, converted: Collection[Path]) -> 
 
     `converted` has the files that the target has its own versions of.
     """
-    replaced = {*converted, *(source / name for name in (folders.CONFIG, *configs.SIDE_FILES))}
+    replaced = {*converted, *(source / name for name in configs.FILES)}
     left_out = []
     for path, reason in list(_walk(source, keeps_weights=False)):
         if path in replaced:

@@ -16,12 +16,17 @@ SIDE_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantization_config.json": None,
 }
+FILES = (folders.CONFIG, *SIDE_FILES)
 # Older configs name no method. These keys give it away.
 TELLTALE_KEYS = {
     "quant_algo": "modelopt",
     "config_groups": "compressed-tensors",
     "weight_block_size": "fp8",
 }
+
+
+def has_config(folder: Path) -> bool:
+    return any((folder / name).exists() for name in FILES)
 
 
 def read_config(folder: Path) -> dict[str, Any]:

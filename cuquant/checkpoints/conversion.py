@@ -10,7 +10,7 @@ import numpy as np
 from cuquant.checkpoints import output, selection
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.layouts import native, unknown
-from cuquant.checkpoints.stored import Entry, Tensor, swapped
+from cuquant.checkpoints.stored import Entry, Tensor
 from cuquant.checkpoints.weights import Tally, Weight
 from cuquant.core.arrays import Shape
 from cuquant.core.formats import FORMATS, Scheme
@@ -126,9 +126,8 @@ class Conversion:
         """Whether quantizing again could only add error."""
         if not isinstance(tensor, QuantizedArray) or self._quantizer is None:
             return False
-        if self._source.orientation.unpacks_in_out(name):
-            tensor = swapped(tensor)
-        return tensor._scheme == self._quantizer._recipe.scheme
+        axis = tensor.ndim - 2 if self._source.orientation.unpacks_in_out(name) else -1
+        return tensor._scheme == self._quantizer._recipe.scheme._replace(axis=axis)
 
     def _shared_peak(self, name: str) -> float | None:
         """The largest magnitude in the weights that are yet to share a tensor_scale with `name`."""

@@ -9,8 +9,10 @@ from collections.abc import Container
 from typing import NamedTuple
 
 EXPERT_STACK = re.compile(r"(?P<module>.*\bexperts)\.(?P<layer>gate_up|down)_proj")
+EXPERT = re.compile(r"(?P<layer>.*\bexperts)\.\d+\.(?P<projection>\w+)")  # the module of one
+LLAMA_4 = ("llama4", "llama4_text")  # model types
 # What a layer calls the matrix that it multiplies by, or a stack of them.
-WEIGHT_LEAF = re.compile(r"(?:\w+_)?(?:weight|proj|kernel)|weight_[ih][hr]\w*|[wv]_?\w?\d?", re.I)
+WEIGHT_LEAF = re.compile(r"(?:\w+_)?weight|\w+_proj|kernel|weight_[ih][hr]\w*|[wv]_?\w?\d?", re.I)
 
 EMBEDDING, HEAD, NORM, ROUTER = "embedding", "output head", "norm", "router"
 BIAS, CONVOLUTION, OTHER = "bias or scale", "convolution", "not a layer's weight"

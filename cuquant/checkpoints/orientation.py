@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from cuquant.checkpoints.layouts import gpt_oss, native, scaled
-from cuquant.checkpoints.naming import EXPERT_STACK
-from cuquant.checkpoints.stored import Entry, Tensor, swapped
+from cuquant.checkpoints.naming import EXPERT_STACK, LLAMA_4
+from cuquant.checkpoints.stored import Entry, Tensor
 from cuquant.quantized.array import QuantizedArray
 
 # Models that copied GPT-2's names often use them for ordinary linear layers.
 CONV1D = re.compile(r"(?P<block>(?:.*\.)?)\w+\.(?:c_attn|q_attn|c_proj|c_fc)\.weight")
+BARE_MATRIX = re.compile(r".*\.(?:kernel|mm_input_projection_weight)")  # Flax's, and Gemma 3's
 IN_OUT_BY_MODEL_TYPE = {
     **dict.fromkeys(["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"], CONV1D),
-    **dict.fromkeys(["llama4", "llama4_text"], EXPERT_STACK),
+    **dict.fromkeys(LLAMA_4, EXPERT_STACK),
     "aria": re.compile(r".*\bexperts\.fc[12]\.weight"),
 }
 
@@ -43,10 +44,13 @@ class Orientation:
 
     def unpacks_in_out(self, name: str) -> bool:
         """Whether the model wants the weight as [in, out] when it is not quantized."""
-        if name in self.gpt_oss_experts:
-            return True
-        if len(self._entries[name].shape if name in self._entries else ()) < 2:
+        rank = len(self._entries[name].shape) if name in self._entries else 0
+        if rank < 2:
             return False
+        if name in self.gpt_oss_experts:
+            return rank > 2
+        if rank == 2 and BARE_MATRIX.fullmatch(name):
+            return True
         known = IN_OUT_BY_MODEL_TYPE.get(self.model_type)
         if known and known.fullmatch(name):
             return True
@@ -73,7 +77,7 @@ class Orientation:
         """`entry`, reading as the shape that the model has the weight in."""
         if self._keeps_its_shape(entry) or not self.unpacks_in_out(entry.name):
             return entry
-        return entry._replace(read=lambda: swapped(entry.read()))
+        return entry._replace(read=lambda: entry.read().mT)
 
     def out_in(self, name: str, tensor: Tensor) -> Tensor:
         """A weight that has the model's shape as [out, in], with blocks along its last axis."""
@@ -90,7 +94,7 @@ def transposed(tensor: Tensor) -> Tensor | None:
     None if it is quantized, and its blocks run along its outputs.
     """
     if isinstance(tensor, np.ndarray) or tensor.axis == tensor.ndim - 2:
-        return swapped(tensor)
+        return tensor.mT
     if tensor.block == "tensor" and tensor.data.shape == tensor.shape and tensor.groups is None:
         codes = np.ascontiguousarray(tensor.data.mT)
         return QuantizedArray(codes, tensor.scales, tensor.format, dtype=tensor.dtype)

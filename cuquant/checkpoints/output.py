@@ -71,27 +71,22 @@ def write_model(
     staging.remove_drafts(target)
     with (staging.staged_contents if target.is_dir() else staging.staged)(target) as draft:
         left_out = _write_tensors(source, draft, writer, tensors)
-        if is_file(target):
-            return left_out + _other_shards(source)
-        config = configs.without_quantization(source.config)
-        if (quantization := writer.quantization_config()) and (
-            source.config or _needs(quantization)
-        ):
-            config["quantization_config"] = quantization
-        if config:
-            shards.write_json(draft / folders.CONFIG, config)
-        if not source.folder:
-            return left_out + _other_shards(source)
+        if not is_file(target):
+            _write_config(source, draft, writer.quantization_config())
+        if is_file(target) or not source.folder:
+            return left_out + [f"{file.name} (other weights)" for file in source.left_out]
         converted = [*source.shards, *filter(None, [source.index])]
         return left_out + companions.copy_companions(source.folder, draft, converted)
 
 
-def _needs(quantization: dict[str, Any]) -> bool:
-    return quantization["quant_method"] == compressed_tensors.LAYOUT
-
-
-def _other_shards(source: Checkpoint) -> list[str]:
-    return [f"{file.name} (other weights)" for file in source.left_out]
+def _write_config(source: Checkpoint, folder: Path, quantization: dict[str, Any] | None) -> None:
+    """A model that had no config gets one only if its tensors cannot be read without."""
+    is_needed = quantization and quantization["quant_method"] == compressed_tensors.LAYOUT
+    if is_needed or (source.folder and source.config):
+        config = configs.without_quantization(source.config)
+        if quantization:
+            config["quantization_config"] = quantization
+        shards.write_json(folder / folders.CONFIG, config)
 
 
 def _write_tensors(

@@ -30,12 +30,13 @@ class Selection:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
 
-    def check_patterns(self, model: object) -> None:
+    def check_patterns(self, model: object, prefix: str = "") -> None:
+        """`prefix` makes `include` and `exclude` read as the caller spells them."""
         for pattern in (*self.include, *self.exclude):
             if not any(matches(name, pattern) for name in self.names):
                 if pattern in self.include:
-                    raise ValueError(f"include {pattern!r} matches no tensor of {model}")
-                warnings.warn(f"exclude {pattern!r} matches no tensor", stacklevel=2)
+                    raise ValueError(f"{prefix}include {pattern!r} matches no tensor of {model}")
+                warnings.warn(f"{prefix}exclude {pattern!r} matches no tensor", stacklevel=2)
 
     def reason_to_leave(self, name: str, shape: Shape) -> str | None:
         """None for a tensor to quantize."""
@@ -88,7 +89,7 @@ def choose(
 ) -> Choice:
     """The weights to quantize or, if `unpacking`, to turn into bfloat16."""
     selection = Selection(checkpoint.entries.keys(), include, exclude)
-    selection.check_patterns(checkpoint.path)
+    selection.check_patterns(checkpoint.path, "--")
 
     def reason_to_leave(entry: Entry) -> str | None:
         if entry.layout:  # its shape is not known yet, and its writer took it for a weight

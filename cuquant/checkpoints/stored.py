@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -91,12 +91,3 @@ def refusal(reason: str) -> Callable[[], NoReturn]:
 
 def present(stored: Parts, *names: str) -> dict[str, Stored]:
     return {name: stored[name] for name in names if name in stored}
-
-
-def swapped(tensor: Any) -> Any:
-    """A view with the last two axes swapped. A quantized one must have blocks along one of them."""
-    if isinstance(tensor, np.ndarray):
-        return tensor.mT
-    *stack, rows, width = tensor.shape
-    scheme = tensor._scheme._replace(axis=-2 if tensor.axis == -1 else -1)
-    return tensor._of(tensor._parts, scheme, ((*stack, width, rows), tensor.dtype))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cuquant.checkpoints import orientation
-from cuquant.checkpoints.stored import Tensor, swapped
+from cuquant.checkpoints.stored import Tensor
 from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, Shape, ceil_div, round_up
 from cuquant.core.checks import blame
 from cuquant.core.formats import FORMATS, TILE_SIDES, Parts
@@ -113,7 +113,8 @@ class Weight:
 
     @cached_property
     def peak(self) -> float:
-        return max((float(abs(slab).max()) for _, _, slab in self._slabs()), default=0.0)
+        peaks = (self._finite(float(abs(slab).max())) for _, _, slab in self._slabs())
+        return max(peaks, default=0.0)
 
     def _as_if_whole(self, slab: Array, quantizer: Quantizer, peak: float | None = None) -> Array:
         """What to quantize so that `slab` gets the bytes that it would as part of the tensor."""
@@ -129,10 +130,12 @@ class Weight:
         return padded
 
     def _signal(self, slab: Array) -> float:
-        signal = _energy(slab)
-        if not math.isfinite(signal):
+        return self._finite(_energy(slab))
+
+    def _finite(self, measure: float) -> float:
+        if not math.isfinite(measure):
             raise ValueError(f"{self.name} holds NaN or infinity; --exclude leaves it alone")
-        return signal
+        return measure
 
     def _noise(self, slab: Array, rounded: Array, format: str) -> float:
         noise = _energy(rounded[: len(slab)] - slab)
@@ -191,7 +194,7 @@ class Weight:
             block=quantizer.block,
         )
         tally.nbytes = q.nbytes
-        return swapped(q) if self._is_in_out else q, tally
+        return q.mT if self._is_in_out else q, tally
 
     def _place(self, whole: np.ndarray, index: int, start: int, rows: np.ndarray) -> None:
         whole.reshape(self._count, -1, rows.shape[-1])[index, start : start + len(rows)] = rows

@@ -10,7 +10,6 @@ import numpy as np
 import cuquant as cq
 from cuquant.checkpoints import selection
 from cuquant.checkpoints.checkpoint import Checkpoint
-from cuquant.checkpoints.stored import swapped
 from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
 from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
@@ -60,7 +59,7 @@ def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
     for entry in sorted(selection.choose(checkpoint).chosen, key=lambda entry: -entry.nbytes):
         tensor = checkpoint.orientation.as_in_model(entry).load()
         if checkpoint.orientation.unpacks_in_out(entry.name):
-            tensor = swapped(tensor)
+            tensor = tensor.mT
         if tensor.ndim not in (2, 3) or 0 in tensor.shape:
             continue
         if isinstance(tensor, cq.QuantizedArray):

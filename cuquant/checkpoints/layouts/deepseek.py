@@ -33,14 +33,15 @@ def understand(config: Mapping[str, Any], settings: Settings) -> None:
 def find(key: str, stored: Parts, settings: Settings) -> Entry | None:
     if not scaled.holds_codes(stored[key]):
         return None
+
+    def is_ours(scale: str) -> bool:
+        """Other tools use these two names too, but not for E8M0."""
+        is_e8m0 = scale in stored and stored[scale].dtype == scaled.E8M0
+        return scale in stored and (settings.method in METHODS or (is_e8m0 and not settings.method))
+
     short_key = key.removesuffix("weight") + "scale"
-    has_short_scale = (
-        key.endswith(".weight")
-        and short_key in stored
-        and (settings.method in METHODS or stored[short_key].dtype == scaled.E8M0)
-    )
-    has_usual_scale = key + "_scale" in stored and settings.method in METHODS
-    if not (key + "_scale_inv" in stored or has_short_scale or has_usual_scale):
+    has_short_scale = key.endswith(".weight") and is_ours(short_key)
+    if not (key + "_scale_inv" in stored or has_short_scale or is_ours(key + "_scale")):
         return None
     weight = scaled.Scaled(key, key, stored, settings)
     if has_short_scale and "_scale_inv" not in weight.roles:

@@ -11,7 +11,7 @@ import numpy as np
 
 from cuquant.checkpoints.layouts import scaled
 from cuquant.checkpoints.settings import Declared, Settings, claim
-from cuquant.checkpoints.stored import Entry, Parts, swapped
+from cuquant.checkpoints.stored import Entry, Parts
 from cuquant.core.arrays import UINT8
 from cuquant.quantized.array import QuantizedArray
 
@@ -66,4 +66,4 @@ def _decode_stack(weight: scaled.Scaled, declared: Sequence[Declared]) -> Quanti
         return scaled.decode_arrays(weight, codes, scales, declared)
     if scales.ndim == 3:
         scales = np.ascontiguousarray(scales.mT)
-    return swapped(scaled.decode_arrays(weight, np.ascontiguousarray(codes.mT), scales, declared))
+    return scaled.decode_arrays(weight, np.ascontiguousarray(codes.mT), scales, declared).mT

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cuquant.checkpoints import naming
 from cuquant.checkpoints.folders import json_object
 from cuquant.checkpoints.layouts import gpt_oss
 from cuquant.checkpoints.safetensors_file import DTYPES, METADATA
@@ -96,6 +97,7 @@ class Writer:
         self._orientation, self._experts = orientation, orientation.gpt_oss_experts
         self._formats: set[str] = set()
         self._in_gpt_oss_layout: set[str] = set()
+        self._has_loose_experts = False
         self.metadata = gpt_oss.MARK if self._experts else {}
 
     def pieces(self, entry: Entry, is_quantized: bool) -> list[Entry]:
@@ -109,6 +111,7 @@ class Writer:
 
     def store(self, entry: Entry, tensor: Tensor) -> dict[str, Any]:
         if not isinstance(tensor, QuantizedArray):
+            self._has_loose_experts |= bool(naming.EXPERT.match(entry.name))
             return {entry.name: tensor}
         is_expert = entry.name in self._experts
         q: Any = self._orientation.out_in(entry.name, tensor) if is_expert else tensor
@@ -130,7 +133,9 @@ class Writer:
             return "cuquant only. transformers and vLLM need --layout compressed-tensors"
         if self._in_gpt_oss_layout:
             return "cuquant.load, and readers of gpt-oss's layout, such as transformers"
-        return "any reader of safetensors, such as transformers"
+        return "any reader of safetensors"
 
     def cautions(self) -> list[str]:
+        if self._has_loose_experts and self._orientation.model_type in naming.LLAMA_4:
+            return ["transformers needs this model's unpacked experts in stacks, and they are not"]
         return []

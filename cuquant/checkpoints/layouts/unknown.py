@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
+from cuquant.checkpoints.layouts import scaled
 from cuquant.checkpoints.safetensors_file import FP8_DTYPES
 from cuquant.checkpoints.settings import Settings
 from cuquant.checkpoints.stored import Entry, File, Parts, Stored, present, refusal
-from cuquant.core.arrays import FLOAT64, INT8, UINT8, VALUE_DTYPES
+from cuquant.core.arrays import INT8, UINT8
 
 LAYOUT = "unknown"
 # Schemes that cuquant has no format for: the part that gives one away, the others, and the reason.
@@ -20,7 +21,7 @@ UNDECODABLE = {
     "bitmask": (("compressed", "shape", "row_offsets", "weight_scale"), "it is sparse"),
 }
 USUAL_SCALES = ("scale", "scales", "biases", "scale_weight", "weight_scales", "weight.absmax")
-BYTE_TYPES = (INT8, UINT8, *FP8_DTYPES.values())
+FP8_TYPES = tuple(FP8_DTYPES.values())
 WORD_TYPES = tuple(map(np.dtype, ("int16", "uint16", "int32", "uint32")))
 
 # For quantizing a layer's inputs or outputs as it runs. No weight depends on them.
@@ -54,34 +55,33 @@ def account_for(
         if not (key.endswith("bias") or is_run_time_scale(key)):
             strays[key.rpartition(".")[0]].append(key)
 
-    def beside(name: str, tensor: Stored) -> dict[str, Stored]:
-        module, _, leaf = name.rpartition(".")
+    def beside(name: str, tensor: Stored, owns_module: bool) -> dict[str, Stored]:
+        """What may be further parts of a weight: tensors named after it, or in its module."""
         if tensor.file in own_files and not settings.method:
             return {}  # whoever saved plain arrays may call them anything
+        module = name.rpartition(".")[0]
         near = present(left, *strays.get(module, ()), *strays.get(name, ()))
-        if leaf == "weight" and module:
-            return {key: part for key, part in near.items() if key != name}
-        stems = (name + ".", name + "_", name.removesuffix("proj") + "scale")
-        return {key: part for key, part in near.items() if key.startswith(stems)}
+        stems = (module + ".",) if owns_module and module else (name + ".", name + "_")
+        return {key: part for key, part in near.items() if key != name and key.startswith(stems)}
 
     for entry in claimed:
-        if entry.layout != LAYOUT and (unclaimed := beside(entry.name, entry.first)):
+        unclaimed = beside(entry.name, entry.first, entry.name.endswith(".weight"))
+        if unclaimed and entry.layout != LAYOUT:
             reason = f"its layout has no place for {' and '.join(unclaimed)}"
             entry = entry._replace(read=refusal(reason))
         yield entry
 
     for key, tensor in list(left.items()):
-        if key not in left or tensor.dtype in (*VALUE_DTYPES, FLOAT64) or key.endswith("bias"):
+        if key not in left or not scaled.holds_codes(tensor):
             continue
-        scales = {}
+        scales, is_codes = {}, _may_be_codes(key, tensor)
         if key.endswith("weight"):
             scales = present(left, *[key.removesuffix("weight") + leaf for leaf in USUAL_SCALES])
-        is_matrix = len(tensor.shape) in (2, 3)
-        if is_matrix and tensor.dtype in (*BYTE_TYPES, *WORD_TYPES):
-            scales |= beside(key, tensor)
+        if is_codes:
+            scales |= beside(key, tensor, key.endswith(".weight") or tensor.dtype in FP8_TYPES)
         if scales:
             reason = f"codes of {tensor} beside {' and '.join(scales)} are an unknown layout"
-        elif is_matrix and tensor.dtype in BYTE_TYPES and settings.method and _is_weight(key):
+        elif is_codes and settings.method:
             reason = f"it holds codes of {tensor}, and no scale that cuquant knows is beside it"
         else:
             continue
@@ -92,8 +92,13 @@ def account_for(
         yield Entry(key, {key: tensor}, tensor.read)
 
 
-def _is_weight(key: str) -> bool:
-    return "scale" not in key.rpartition(".")[2]
+def _may_be_codes(key: str, tensor: Stored) -> bool:
+    """Models also hold masks, which are called biases, and tables of indices."""
+    leaf = key.rpartition(".")[2]
+    if len(tensor.shape) not in (2, 3) or "scale" in leaf or leaf.endswith("bias"):
+        return False
+    is_weight = leaf.endswith(("weight", "proj"))
+    return tensor.dtype in (INT8, UINT8, *FP8_TYPES) or (is_weight and tensor.dtype in WORD_TYPES)
 
 
 def is_run_time_scale(key: str) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuquant.checkpoints import naming
 from cuquant.checkpoints.layouts.compressed_tensors import config, tensors
+from cuquant.checkpoints.naming import EXPERT
 from cuquant.checkpoints.stored import Entry, Tensor
 from cuquant.core.arrays import Shape
 from cuquant.core.checks import blame
@@ -29,14 +30,13 @@ JOINED = (
     ("in_proj_b", "in_proj_a"),
 )
 # The layout has no stacks. These models' experts are also read as a linear layer each.
-ALWAYS_SPLIT = ("llama4", "llama4_text")
+ALWAYS_SPLIT = naming.LLAMA_4
 MAY_SPLIT = (
     *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "olmoe"),
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", *ALWAYS_SPLIT),
 )
 # Output heads that may share the embedding's weight, and so have no tensor to show them.
 TIED_HEADS = ("lm_head", "proj_out", "vocab_projector", "decoder")
-EXPERT = re.compile(r"(?P<layer>.*\bexperts)\.\d+\.(?P<projection>\w+)")
 
 
 class Writer:
@@ -161,30 +161,46 @@ class Writer:
     def readers(self) -> str:
         if not self._schemes:
             return "any reader of safetensors"
-        return "cuquant.load, transformers with compressed-tensors, and vLLM"
+        others = {
+            "transformers with compressed-tensors": self._transformers_cautions(),
+            "vLLM": self._vllm_cautions(),
+        }
+        *first, last = ["cuquant.load", *(name for name in others if not others[name])]
+        return f"{', '.join(first)} and {last}" if first else last
 
     def cautions(self) -> list[str]:
+        return self._transformers_cautions() + self._vllm_cautions()
+
+    def _vllm_cautions(self) -> list[str]:
         cautions = []
-        weights = [f"{module}.weight" for module in self._schemes]
-        if name := self._first_unlike(weights, self._global_scales):
+        schemes = {f"{module}.weight": scheme for module, scheme in self._schemes.items()}
+        if name := self._first_unlike(schemes, self._global_scales):
             cautions.append(
                 f"vLLM would misread {name}: the layers that it joins to it have other global "
                 "scales. Converting with the format nvfp4 gives them one"
             )
-        schemes = dict(zip(weights, self._schemes.values(), strict=True))
         plain = dict.fromkeys(f"{module}.weight" for module in self._left_alone)
-        if name := self._first_unlike(weights, schemes | plain):
+        if name := self._first_unlike(schemes, schemes | plain):
             cautions.append(f"vLLM needs one scheme for {name} and the layers that it joins to it")
-        if self._orientation.model_type not in ALWAYS_SPLIT:
-            experts = {self._schemes[m] for m in self._schemes if EXPERT.fullmatch(m)}
-            if not all(map(_transformers_reads_experts, experts)):
-                cautions.append(
-                    "transformers misreads these experts. It reads them as symmetric int4, int8, "
-                    "mxfp4, or FP8 by rows"
-                )
-            elif experts and any(map(EXPERT.fullmatch, self._left_alone)):
-                cautions.append("transformers misreads experts of which only some are quantized")
         return cautions
+
+    def _transformers_cautions(self) -> list[str]:
+        """It stacks experts as it loads them, by code that knows few schemes."""
+        if self._orientation.model_type in ALWAYS_SPLIT:
+            return []
+        experts = {scheme for module, scheme in self._schemes.items() if EXPERT.fullmatch(module)}
+        has_plain_experts = any(map(EXPERT.fullmatch, self._left_alone))
+        is_all_fp8 = all(scheme.format == "fp8_e4m3" for scheme in self._widths)
+        if (
+            len(experts) <= 1
+            and all(map(_transformers_reads_experts, experts))
+            and (is_all_fp8 or not has_plain_experts)
+        ):
+            return []
+        return [
+            "transformers cannot be trusted with these experts. It needs all of them in one of "
+            "symmetric int4, int8, mxfp4, or FP8 without tiles"
+        ]
 
     def _first_unlike(self, names: Iterable[str], traits: dict[str, Any]) -> str | None:
         """The first weight whose trait differs from that of one that is joined to it."""
@@ -201,7 +217,6 @@ def _ends(module: str) -> Collection[str]:
 
 
 def _transformers_reads_experts(scheme: Scheme) -> bool:
-    """It stacks experts as it loads them, and that code knows one plain scale for each."""
     if scheme.format == "fp8_e4m3":
         return isinstance(scheme.block, str)
     return scheme.symmetric and scheme.format in ("int4", "int8", "mxfp4")
