@@ -221,3 +221,18 @@ def test_joined_layers_share_a_global_scale_unless_only_the_layout_changes(
     assert "vLLM would" not in capsys.readouterr().out
     convert(shared, "kept", "nvfp4", COMPRESSED, device)
     assert printed(capsys, "Error") == ["none: every value is the source's"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags", "caution"),
+    [
+        ("deepseek_v4", [], "transformers misreads deepseek_v4"),
+        ("llama", ["--exclude=k_proj"], "vLLM needs one scheme for a.q_proj.weight"),
+    ],
+)
+def test_a_reader_that_would_fail_is_named(tmp_path, capsys, model_type, flags, caution):
+    tensors = {"a.q_proj.weight": A, "a.k_proj.weight": B}
+    source = write_folder(tmp_path / "m", [tensors], {"model_type": model_type})
+    convert(source, "out", "int8", COMPRESSED, *flags)
+    *_, said, readers = capsys.readouterr().out.splitlines()
+    assert caution in said and caution.split()[0] not in readers

@@ -165,6 +165,12 @@ def test_formats_mixed_in_one_model(tmp_path):
     assert_transformers_agrees(new, new)
 
 
+def test_dense_layers_of_two_formats(tmp_path):
+    first = convert(save_model(tmp_path / "m", "llama"), "first", "nvfp4", "--include=mlp")
+    new = convert(first, "new", "int8", "--block=row", "--include=*[qkv]_proj", COMPRESSED)
+    assert_transformers_agrees(new, new)
+
+
 @pytest.mark.parametrize("options", ["nvfp4", "int8 --exclude=experts"])
 def test_experts_that_transformers_cannot_read_get_a_caution(tmp_path, capsys, options):
     convert(save_model(tmp_path / "m", "qwen3_moe"), "new", *options.split(), COMPRESSED)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,8 @@ MAY_SPLIT = (
     *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "olmoe"),
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", *ALWAYS_SPLIT),
 )
+# transformers renames these models' layers throughout, and then misreads them without a word.
+NOT_FOR_TRANSFORMERS = ("deepseek_v4",)
 # Output heads that may share the embedding's weight, and so have no tensor to show them.
 TIED_HEADS = ("lm_head", "proj_out", "vocab_projector", "decoder")
 
@@ -137,26 +139,23 @@ class Writer:
     def _targets(self) -> dict[Scheme, list[str]]:
         if len(self._widths) == 1:
             return {scheme: ["Linear"] for scheme in self._widths}
-        schemes: dict[str, Scheme] = {}
-        for module, scheme in self._schemes.items():
-            target = module
-            if expert := EXPERT.fullmatch(module):  # transformers looks for a pattern of experts
-                target = rf"re:{re.escape(expert['layer'])}\.\d+\.{expert['projection']}$"
-            if schemes.setdefault(target, scheme) != scheme:
-                raise ValueError(f"{tensors.LAYOUT} needs one scheme for the experts like {module}")
-        return {each: [t for t in schemes if schemes[t] == each] for each in self._widths}
+        targets: dict[Scheme, list[str]] = {}
+        for scheme in self._widths:
+            ours = [module for module in self._schemes if self._schemes[module] == scheme]
+            others = [*self._left_alone, *(self._schemes.keys() - ours)]
+            experts = _expert_patterns(ours)
+            if shared := experts & _expert_patterns(others):
+                raise ValueError(f"{tensors.LAYOUT} needs one scheme for the experts {min(shared)}")
+            dense = [module for module in ours if not EXPERT.fullmatch(module)]
+            targets[scheme] = [*_patterns(dense, others), *sorted(experts)]
+        return targets
 
     def _ignored(self) -> list[str]:
-        """Each module by name, then by its end: transformers renames some as it loads them."""
-        taken = {end for module in self._schemes for end in _ends(module)}
-        modules = [*self._left_alone, *(["lm_head"] if "lm_head" not in taken else [])]
-        ends = [
-            next((end for end in _ends(module) if end not in taken and end[0].isalpha()), None)
-            for module in (*modules, *TIED_HEADS)
-        ]
-        patterns = [rf"re:(.*\.)?{re.escape(end)}$" for end in ends if end]
-        patterns += [rf"re:{re.escape(module)}(\..*)?$" for module in sorted(self._plain_stacks)]
-        return list(dict.fromkeys([*modules, *patterns]))
+        quantized = {module.rpartition(".")[2] for module in self._schemes}
+        heads = [head for head in TIED_HEADS if head not in quantized]
+        modules = [*self._left_alone, *heads]
+        stacks = [rf"re:{re.escape(module)}(\..*)?$" for module in sorted(self._plain_stacks)]
+        return list(dict.fromkeys([*modules, *_patterns(modules, self._schemes), *stacks]))
 
     def readers(self) -> str:
         if not self._schemes:
@@ -185,9 +184,12 @@ class Writer:
         return cautions
 
     def _transformers_cautions(self) -> list[str]:
-        """It stacks experts as it loads them, by code that knows few schemes."""
-        if self._orientation.model_type in ALWAYS_SPLIT:
+        model_type = self._orientation.model_type
+        if model_type in NOT_FOR_TRANSFORMERS:
+            return [f"transformers misreads {model_type} in this layout"]
+        if model_type in ALWAYS_SPLIT:
             return []
+        # It stacks experts as it loads them, by code that knows few schemes.
         experts = {scheme for module, scheme in self._schemes.items() if EXPERT.fullmatch(module)}
         has_plain_experts = any(map(EXPERT.fullmatch, self._left_alone))
         is_all_fp8 = all(scheme.format == "fp8_e4m3" for scheme in self._widths)
@@ -210,10 +212,29 @@ class Writer:
         return None
 
 
-def _ends(module: str) -> Collection[str]:
+def _patterns(modules: Iterable[str], others: Iterable[str]) -> list[str]:
+    """Match each module by the shortest end of its name that none of `others` has.
+
+    Readers rename modules as they load them, mostly at the front.
+    """
+    taken = {end for module in others for end in _ends(module)}
+    patterns = []
+    for module in modules:
+        end = next((end for end in _ends(module) if end not in taken and end[:1].isalpha()), None)
+        patterns.append(rf"re:(.*\.)?{re.escape(end)}$" if end else module)
+    return list(dict.fromkeys(patterns))
+
+
+def _ends(module: str) -> list[str]:
     """`c`, `b.c` and `a.b.c`, of `a.b.c`."""
     pieces = module.split(".")
-    return [".".join(pieces[start:]) for start in reversed(range(len(pieces))) if pieces[start]]
+    return [".".join(pieces[start:]) for start in reversed(range(len(pieces)))]
+
+
+def _expert_patterns(modules: Iterable[str]) -> set[str]:
+    """transformers finds the experts' scheme by a pattern that names them."""
+    experts = filter(None, map(EXPERT.fullmatch, modules))
+    return {rf"re:{re.escape(each['layer'])}\.\d+\.{each['projection']}$" for each in experts}
 
 
 def _transformers_reads_experts(scheme: Scheme) -> bool:
