@@ -1,6 +1,7 @@
 """Times products under tilings that are forced on the planner."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
@@ -18,6 +19,7 @@ from cuquant.interop import gpu_kind
 
 COMPILING_THREADS = 16
 REPLAYS = 3
+RESTING_CALLS = 60
 
 _forced = threading.local()
 
@@ -53,4 +55,7 @@ def times(trials: Mapping[Any, Sequence[Any]]) -> Iterator[tuple[Any, Any, float
             calls = [partial(product, weight) for weight in _weights(name, rows, depth)]
             for _forced.tiling in tilings:
                 gpu_kind.prepare.cache_clear()
-                yield key, _forced.tiling, timing.microseconds(calls, REPLAYS)
+                microseconds = timing.microseconds(calls, REPLAYS)
+                yield key, _forced.tiling, microseconds
+                # Long products would otherwise slow the next through the GPU's power limit.
+                time.sleep(RESTING_CALLS * microseconds / 1e6)

@@ -35,7 +35,8 @@ def tensor_map(buffer: Buffer, boxes: Boxes | None) -> Derived:
 def encode(boxes: Boxes, address: int) -> bytes:
     from cuquant.cuda.runtime import cupy, driver
 
-    cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # gives a new thread its context
+    if not int(driver.cuCtxGetCurrent()[1]):  # a new thread has no context until it asks for one
+        cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
     pitch = boxes.columns * boxes.item_bytes
     box_bytes = boxes.box_columns * boxes.item_bytes
     # From the fastest axis. The first has no stride.

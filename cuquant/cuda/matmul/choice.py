@@ -1,10 +1,12 @@
 """Chooses a kernel and its tiling for a product, from the problem and the device alone."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import ceil, log, sqrt
 
 from cuquant.core.arrays import BFLOAT16, ceil_div, next_power_of_two, round_up
+from cuquant.core.formats import NF4
 from cuquant.cuda.matmul import cost
 from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import (
@@ -30,41 +32,60 @@ def choose(device: Device, problem: Problem, width: int | None = None) -> Stream
     return _streamed(device, problem) or _tiled(device, problem)
 
 
+def _first_that_fits(
+    device: Device, problem: Problem, tilings: Iterable[Streamed]
+) -> Streamed | None:
+    tables = (True, False) if problem.weight.element is NF4 else (False,)
+    variants = (replace(tiling, tabled=tabled) for tiling in tilings for tabled in tables)
+    return next((tiling for tiling in variants if tiling.fits(device, problem)), None)
+
+
 def _streamed(device: Device, problem: Problem) -> Streamed | None:
-    """The most warps for each row with which all blocks still run at once."""
-    if problem.transpose:
+    if problem.transpose or problem.tokens > 16:
         return None
+    return _first_that_fits(device, problem, _streamed_tilings(device, problem))
+
+
+def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
+    """The most warps for each row with which all blocks still run at once. The best comes first."""
     tokens = max(next_power_of_two(problem.tokens), 4)
     row_tiles = ceil_div(problem.outputs, TILE_ROWS) / device.multiprocessors
+    tiles, has_bytes = ceil(row_tiles), problem.weight.element.bits == 8
+    tiling = partial(Streamed, tokens=tokens)
     # Every block reads all of x. For 16 long rows that costs more than a cluster's sum does.
-    if row_tiles <= 3 and (tokens == 8 or (tokens == 16 and problem.depth <= 8192)):
-        tiles = ceil(row_tiles)
-        warps = 16 if tiles == 1 else 12
-        staged = Streamed(tokens=tokens, warps=warps, tiles=tiles, resident=1, staged=True)
-        if staged.shared_bytes(problem.weight) <= device.shared_bytes:
-            return staged
-    if tokens > 8:
-        return None
-    if row_tiles <= 2 and problem.depth >= (2048 if row_tiles <= 1 else 3584):
-        return Streamed(tokens=tokens, warps=16, tiles=ceil(row_tiles), resident=1)
-    if row_tiles <= 3 and tokens == 4:
-        return Streamed(tokens=tokens, warps=8, tiles=1, resident=3)
-    if row_tiles <= 4:
-        return Streamed(tokens=tokens, warps=8, tiles=2, resident=2)
-    return Streamed(tokens=tokens, warps=4, tiles=2, resident=4)
+    if tiles <= 3 and (tokens == 8 or (tokens == 16 and problem.depth <= 8192)):
+        warps = 16 if tiles <= 1 + has_bytes else 12
+        yield tiling(warps=warps, tiles=tiles, resident=1, staged=True)
+    if tokens == 16:
+        if 6 < tiles <= 8 and problem.depth <= 8192:
+            yield tiling(
+                warps=4, tiles=2 if has_bytes else 4, resident=4 if has_bytes else 2, staged=True
+            )
+    elif tiles <= 2 and problem.depth >= (2048 if tiles == 1 else 3584):
+        is_short = tiles == 2 and problem.depth <= 4096 and not has_bytes
+        yield tiling(warps=12 if is_short else 16, tiles=tiles, resident=1)
+    elif tokens == 4 and (tiles <= 3 or has_bytes):
+        yield tiling(warps=8, tiles=1, resident=4 if has_bytes else 3)
+    elif tiles <= 4:
+        yield tiling(warps=8, tiles=2, resident=2)
+    else:
+        yield tiling(warps=4, tiles=2, resident=4)
 
 
 def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streamed | None:
-    if problem.transpose or problem.tokens > MOST_UNSORTED_PAIRS:
+    pairs, are_crowded = problem.tokens, problem.tokens > max(2 * experts, 8)
+    if problem.transpose or pairs > MOST_UNSORTED_PAIRS // (2 if are_crowded else 1):
         return None
-    if problem.tokens > max(2 * experts, 8):
-        return Streamed(tokens=8, warps=4, tiles=2, resident=3) if problem.tokens <= 64 else None
-    # Only here do so many blocks have registers enough.
-    if device.architecture == HOPPER and problem.dtype == BFLOAT16:
-        return Streamed(tokens=4, warps=4, tiles=1, resident=6 if problem.tokens <= 8 else 7)
-    if problem.tokens <= 8:
-        return Streamed(tokens=4, warps=8, tiles=2, resident=2)
-    return Streamed(tokens=4, warps=4, tiles=2, resident=4)
+    if are_crowded:
+        tiling = Streamed(tokens=8, warps=4, tiles=2, resident=3)
+    elif pairs > 8:
+        tiling = Streamed(tokens=4, warps=4, tiles=2, resident=4)
+    elif device.architecture == HOPPER and problem.dtype == BFLOAT16:
+        # Only here do so many blocks have registers enough.
+        tiling = Streamed(tokens=4, warps=4, tiles=1, resident=6)
+    else:
+        tiling = Streamed(tokens=4, warps=8, tiles=2, resident=2)
+    return _first_that_fits(device, problem, [tiling])
 
 
 def _best_split(device: Device, problem: Problem, tiling: Tiled) -> tuple[float, Tiled]:

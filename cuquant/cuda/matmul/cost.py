@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from cuquant.core.arrays import ceil_div
-from cuquant.cuda.matmul.problem import Problem, WeightKind
+from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import STEP_DEPTH, Tiled, tile_count
 from cuquant.cuda.plan import Device
 
@@ -38,14 +38,16 @@ _INSTRUCTIONS = {
     "E2M1": (4.0, 2.75),
     "Int4": (4.0, 2.75),
     "NF4": (6.0, 5.25),
+    "TabledNF4": (3.0, 3.0),
     "Int8": (5.0, 4.5),
     "E4M3": (5.0, 4.5),
     "E5M2": (5.0, 4.5),
 }
 
 
-def _instructions(weight: WeightKind, in_own_order: bool) -> float:
-    return _INSTRUCTIONS[weight.element.name][in_own_order] + (weight.span is not None)
+def _instructions(problem: Problem, tiling: Tiled) -> float:
+    counts = _INSTRUCTIONS["Tabled" * tiling.tabled + problem.weight.element.name]
+    return counts[tiling.reorders or problem.transpose] + (problem.weight.span is not None)
 
 
 def _overlapped(*times: float) -> float:
@@ -56,7 +58,7 @@ def _overlapped(*times: float) -> float:
 def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
     """One step of each of `blocks` that share a multiprocessor."""
     weight, tiles = problem.weight, tiling.groups * tiling.tiles
-    instructions = _instructions(weight, tiling.reorders or problem.transpose)
+    instructions = _instructions(problem, tiling)
     scale_bytes = tiling.outputs * STEP_DEPTH * (weight.bytes_per_value - weight.element.bits / 8)
     issuing = (
         tiles * instructions * rates.decoding

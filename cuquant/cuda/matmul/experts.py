@@ -18,6 +18,7 @@ from cuquant.cuda.matmul.launches import (
     multiply_tiles,
     store_product,
     stream,
+    with_own_instructions,
 )
 from cuquant.cuda.matmul.tilings import Streamed
 from cuquant.cuda.matmul.weights import CHUNK_BYTES, Weights
@@ -80,8 +81,9 @@ class _Router:
             blocks = ceil_div(most_turns, ceil_div(most_turns, blocks))
         stream_type, weight = stream(self._plan, tiling, x.dtype, weights)
         arguments = stream_type, tiling.resident, epilogue
+        chosen = kernel("matmul/streamed/experts.cu", "streamed_experts", *arguments)
         self._plan.launch(
-            kernel("matmul/streamed/experts.cu", "streamed_experts", *arguments),
+            with_own_instructions(self._plan, chosen),
             blocks,
             tiling.warps * WARP,
             x,
@@ -103,15 +105,13 @@ class _Router:
         self._count = plan.scratch((), INT32)
         rows = plan.scratch((pairs, x.shape[-1]), x.dtype)
         lists = {"order": self._order, "tiles": self._tiles, "tile_count": self._count}
+        length = x.shape[-1] // VECTOR
         per_block = ceil_div(pairs, plan.device.multiprocessors)
         plan.launch(
             kernel("matmul/experts/sort.cu", "sort_rows"),
             ceil_div(pairs, per_block),
             _SORT_THREADS,
-            x,
-            rows,
-            np.int32(x.shape[-1] // VECTOR),
-            slots,
+            struct("Rows", x=x, sorted=rows, length=length, vectors=divider(length), slots=slots),
             self.indices,
             np.int32(per_block),
             struct("Routes", **lists, width=np.int32(width)),

@@ -10,12 +10,13 @@ from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import GROUP_WARPS, HOPPER, Streamed, Tiled
 from cuquant.cuda.matmul.weights import Weights
 from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
-from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
+from cuquant.cuda.plan import WARP, Kernel, Plan, kernel, matrix_of
 from cuquant.cuda.tensor_maps import Boxes, tensor_map
 
 THREADS = 256  # of the small kernels round the products
 _STREAMED_SPAN = 32  # a chunk has no more values, and each chunk fetches its own scale
 _SLAB_DEPTH = 64
+_LOAD = 0.75  # of a tile: the mean at which few experts need a second
 _BAND = 4  # kBand in schedule.cuh
 _FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)  # AnyFloats::Type, from 1
 
@@ -36,13 +37,18 @@ def store_product(y: Buffer) -> Struct:
     return struct("StoreProduct", y.dtype, y.shape[-1] % 4 == 0, y=y)
 
 
+def with_own_instructions(plan: Plan, chosen: Kernel) -> Kernel:
+    """For a kernel that uses those which sm_90 has, and later GPUs do not."""
+    return chosen._replace(options=("-arch=sm_90a",) * (plan.device.architecture == HOPPER))
+
+
 def _mma(dtype: DType) -> str:
     return instance("Mma", dtype, dtype, FLOAT32)
 
 
 def stream(plan: Plan, tiling: Streamed, dtype: DType, weights: Weights) -> tuple[str, Struct]:
     """The `Stream` type of a streamed kernel, and its weight."""
-    weight = weights.struct(plan, _STREAMED_SPAN)
+    weight = weights.struct(plan, tiling.tabled, _STREAMED_SPAN)
     # Single tiles are for the shortest products, which gain more from an empty L1 than they lose.
     reads_once = weights.has_whole_lines or tiling.tiles == 1
     shape = tiling.tokens, tiling.warps, tiling.tiles
@@ -58,19 +64,17 @@ def multiply_tiles(
     tokens: TokenTiles,
     epilogue: Struct,
 ) -> None:
-    x, weight = in_whole_vectors(plan, x), weights.struct(plan)
+    x, weight = in_whole_vectors(plan, x), weights.struct(plan, tiling.tabled)
     config = _tiling_type(problem, tiling, weight)
     tiled = kernel("matmul/tiled/tiled.cu", "tiled_matmul", config, tokens.struct, epilogue)
-    if plan.device.architecture == HOPPER:
-        tiled = tiled._replace(options=("-arch=sm_90a",))
     output_tiles = ceil_div(problem.outputs, tiling.outputs * tiling.sharers)
     clusters = tokens.most * output_tiles
     if tiling.splits == 1:
         clusters = min(clusters, plan.device.multiprocessors * tiling.resident // tiling.sharers)
-    cluster = tiling.splits * tiling.sharers
-    x_boxes, code_boxes = _boxes(tiling, x, weights) if tiled.options else (None, None)
+    cluster, is_hopper = tiling.splits * tiling.sharers, plan.device.architecture == HOPPER
+    x_boxes, code_boxes = _boxes(tiling, x, weights) if is_hopper else (None, None)
     plan.launch(
-        tiled,
+        with_own_instructions(plan, tiled),
         (cluster, clusters),
         (tiling.groups + 1) * GROUP_WARPS * WARP,
         struct(
@@ -92,11 +96,17 @@ def multiply_tiles(
             split_stages=np.int32(ceil_div(x.shape[-1], tiling.depth * tiling.splits)),
             band_tiles=divider(_BAND * output_tiles),
             output_tiles=np.int32(output_tiles),
-            reads_once=weights.has_whole_lines and tokens.most == 1 and not problem.transpose,
+            reads_once=_reads_once(problem, tiling, weights),
         ),
         shared_bytes=tiling.shared_bytes(problem),
         cluster=cluster,
     )
+
+
+def _reads_once(problem: Problem, tiling: Tiled, weights: Weights) -> bool:
+    """Whether L2 may drop the weights first, and so keep x."""
+    room = tiling.tokens if problem.experts is None else tiling.tokens * problem.experts * _LOAD
+    return weights.has_whole_lines and problem.tokens <= room and not problem.transpose
 
 
 def _tiling_type(problem: Problem, tiling: Tiled, weight: Struct) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cuquant.core.arrays import ceil_div, round_up
+from cuquant.core.formats import NF4
 from cuquant.cuda.matmul.problem import Problem, WeightKind
 from cuquant.cuda.plan import Device
 
@@ -11,8 +12,15 @@ HOPPER = 90
 TILE_ROWS = 16  # of one warp's MMA
 STEP_DEPTH = 32
 GROUP_WARPS = 4
+TABLE_BYTES = 32 * 1024
 _MOST_SPLITS = 6
 _RESERVED_BYTES = 1024  # of shared memory, for each block
+_MOST_STATIC_BYTES = 48 * 1024
+_GROUPS_BYTES = 3584  # at the most, in experts/groups.cuh
+
+
+def _room(device: Device, resident: int) -> int:
+    return (device.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
 
 
 @dataclass(frozen=True, kw_only=True, order=True)
@@ -24,15 +32,28 @@ class Streamed:
     tiles: int
     resident: int  # blocks on a multiprocessor
     staged: bool = False
+    tabled: bool = False  # NF4 is decoded by a table in shared memory
 
     @property
     def outputs(self) -> int:
         return TILE_ROWS * self.tiles
 
+    @property
+    def sums_bytes(self) -> int:
+        """The size of `BlockSums`: padded sums, then biases and outer scales."""
+        return 4 * self.warps * self.tokens * (self.outputs + 4) + 8 * self.outputs
+
     def shared_bytes(self, weight: WeightKind) -> int:
-        """The size of `StagedShared`: two steps of x and padded sums, then biases and scales."""
-        each_token = 2048 // weight.element.bits + 4 * (self.outputs + 4)
-        return self.staged * (self.warps * self.tokens * each_token + 8 * self.outputs)
+        """The size of `StagedShared`, which has two steps of x for each warp."""
+        rings = self.warps * self.tokens * 2048 // weight.element.bits
+        return rings + self.sums_bytes if self.staged else 0
+
+    def fits(self, device: Device, problem: Problem) -> bool:
+        """Whether `resident` blocks have shared memory enough."""
+        sums = self.sums_bytes if problem.experts is None else 2 * self.sums_bytes + _GROUPS_BYTES
+        static = (not self.staged) * sums + self.tabled * TABLE_BYTES
+        total = static + self.shared_bytes(problem.weight)
+        return static <= _MOST_STATIC_BYTES and total <= _room(device, self.resident)
 
 
 @dataclass(frozen=True, kw_only=True, order=True)
@@ -46,6 +67,7 @@ class Tiled:
     stages: int = 8
     resident: int = 1
     reorders: bool = False
+    tabled: bool = False
     sharers: int = 1
     splits: int = 1  # blocks of a cluster that divide the depth
 
@@ -74,19 +96,16 @@ class Tiled:
         """The size of `Tiling::Shared`."""
         weight, (rows, values) = problem.weight, self.piece(problem.transpose)
         planes = ceil_div(values, weight.span) * (1 + weight.has_zero_points) if weight.span else 0
-        scales, barriers = max(2 * planes * (rows + 16), 16) + 16, 24
+        pitch = rows + (8 if weight.span == 16 else 16)
+        scales, barriers = max(2 * planes * pitch, 16) + 16, 24
         return round_up(self.ring_bytes(weight) + self.stages * (scales + barriers), 1024)
 
 
 HOPPER_FORWARD = (
     Tiled(tokens=16, groups=1, resident=3, reorders=True),
-    Tiled(tokens=16, groups=2, reorders=True),
-    Tiled(tokens=16, groups=3, reorders=True),
     Tiled(tokens=16, groups=4, reorders=True),
     Tiled(tokens=32, groups=1, resident=2, reorders=True),
-    Tiled(tokens=32, groups=2, reorders=True),
     Tiled(tokens=32, groups=3, reorders=True),
-    Tiled(tokens=32, groups=4, reorders=True),
     Tiled(tokens=48, groups=3, reorders=True),
     Tiled(tokens=64, groups=1, resident=2),
     Tiled(tokens=64, groups=2, reorders=True),
@@ -132,7 +151,10 @@ def _adapted(device: Device, problem: Problem, tiling: Tiled) -> Tiled:
     """In the form that the weight can take, with as many of its stages as there is room for."""
     if problem.weight.element.bits == 8:
         tiling = replace(tiling, tiles=1, reorders=False)
-    room = (device.shared_bytes + _RESERVED_BYTES) // tiling.resident - _RESERVED_BYTES
+    # Wider tiles hide NF4's logic instructions, and have no bandwidth to spare in shared memory.
+    if problem.weight.element is NF4 and tiling.reorders and tiling.resident == 1:
+        tiling = replace(tiling, tabled=True)
+    room = _room(device, tiling.resident) - tiling.tabled * TABLE_BYTES
     while tiling.shared_bytes(problem) > room:
         tiling = replace(tiling, stages=tiling.stages - 1)
     return tiling
@@ -141,6 +163,7 @@ def _adapted(device: Device, problem: Problem, tiling: Tiled) -> Tiled:
 def candidates(device: Device, problem: Problem) -> list[Tiled]:
     """Whatever the problem's size."""
     is_hopper, bits = device.architecture == HOPPER, problem.weight.element.bits
+    table: tuple[Tiled, ...]
     if problem.transpose:
         table = (HOPPER_TRANSPOSED if is_hopper else PORTABLE_TRANSPOSED)[bits]
     else:

@@ -81,13 +81,13 @@ class Weights:
         outputs, depth = reversed(sides) if self.transpose else sides
         return Problem(self.kind, tokens, outputs, depth, self.transpose, self.experts, dtype)
 
-    def struct(self, plan: Plan, longest_span: int = LONGEST_SPAN) -> Struct:
+    def struct(self, plan: Plan, tabled: bool, longest_span: int = LONGEST_SPAN) -> Struct:
         """A kernel that gains nothing from spans past `longest_span` has fewer variants."""
         scales, zeros = self._scales(plan, longest_span), self._zeros()
         order = "HalvesInTurn" if self.halves_in_turn else "AsStored"
         return struct(
             "Weight",
-            self.format.element.name,
+            "Tabled" * tabled + self.format.element.name,
             scales,
             zeros,
             order,

@@ -58,15 +58,21 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  // copy_box from a tensor that is described as [layers, rows / 2, 2, columns].
-  DEVICE void copy_box_of_pairs(void* target, int column, int row, int layer,
-                                Barrier& barrier) const {
+  // copy_box, or copy_box_once, from a tensor that is described as [layers, rows / 2, 2, columns].
+  DEVICE void copy_box_of_pairs(void* target, int column, int row, int layer, Barrier& barrier,
+                                bool once) const {
+    u64 policy;
+    if (once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
         :
         : "r"(shared_address(target)), "l"(this), "r"(column), "r"(0), "r"(row / 2), "r"(layer),
-          "r"(shared_address(&barrier))
+          "r"(shared_address(&barrier)), "l"(policy)
         : "memory");
   }
 

@@ -1,9 +1,8 @@
 // Puts rows of x in the order of their experts, the skipped pairs last, and cuts them into tiles.
 //
 // Threads:  every block counts all the pairs, with a thread for each expert, so that none waits for
-//           another. It then places its own slice of them, a warp for each row. The order within a
-//           slice is left to chance: a token's sums do not depend on its place in a tile.
-#include <common/ptx/async_copy.cuh>
+//           another. It then places its own slice of them, and all its threads copy their rows. The
+//           order within a slice is left to chance: a token's sums do not depend on its place.
 #include <common/ptx/memory.cuh>
 #include <common/vector.cuh>
 #include <matmul/experts/indices.cuh>
@@ -80,32 +79,53 @@ DEVICE void count_pairs(int* counts, const Indices& indices, int start, int end)
   }
 }
 
-DEVICE void prefetch_row(const Words<4>* row, int vectors) {
-  constexpr int kLineVectors = 8;
-  for (int at = lane_index() * kLineVectors; at < vectors; at += kWarp * kLineVectors) {
-    prefetch_line(row + at);
-  }
-}
+// The rows of x, and of `sorted`, in vectors of 16 bytes.
+struct Rows {
+  const Words<4>* x;
+  Words<4>* sorted;
+  i64 length;
+  Divider vectors;  // by the length
+  Divider slots;    // pairs that share a row of x
+};
 
-DEVICE void copy_row(Words<4>* target, const Words<4>* source, int vectors) {
-  constexpr int kBatch = 6;
-  for (int first = lane_index(); first < vectors; first += kBatch * kWarp) {
-    Words<4> loaded[kBatch];
+// A thread's next vectors, among those of the rows of some consecutive pairs.
+struct RowCopier {
+  static constexpr int kBatch = 4;  // loads in flight
+
+  const Rows& rows;
+  Words<4> loaded[kBatch];
+
+  // Calls visit(i, pair, vector) for the batch from vector `first` of `pairs` rows.
+  template <class Visit>
+  DEVICE void each(i64 first, int pairs, Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      loaded[i] = source[min(first + i * kWarp, vectors - 1)];
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kWarp < vectors) target[first + i * kWarp] = loaded[i];
+      const i64 index = first + i * kSortThreads + threadIdx.x;
+      const int pair = rows.vectors.quotient(index);
+      if (index < pairs * rows.length) visit(i, pair, index - pair * rows.length);
     }
   }
-}
 
-// `slots` pairs share a row of x, which has `vectors` of 16 bytes.
+  DEVICE const Words<4>* source(int pair, i64 vector) const {
+    return rows.x + rows.slots.quotient(pair) * rows.length + vector;
+  }
+
+  DEVICE void load(int first_pair, int pairs, i64 first) {
+    each(first, pairs,
+         [&](int i, int pair, i64 vector) { loaded[i] = *source(first_pair + pair, vector); });
+  }
+
+  // Skipped pairs have a negative position.
+  DEVICE void store(const int* positions, int pairs, i64 first) const {
+    each(first, pairs, [&](int i, int pair, i64 vector) {
+      if (positions[pair] >= 0) rows.sorted[positions[pair] * rows.length + vector] = loaded[i];
+    });
+  }
+};
+
 __global__ void __launch_bounds__(kSortThreads)
-    sort_rows(const Words<4>* x, Words<4>* sorted, int vectors, Divider slots, Indices indices,
-              int slice, Routes routes) {
+    sort_rows(const __grid_constant__ Rows rows, Indices indices, int slice, Routes routes) {
+  __shared__ int positions[kSortThreads];
   __shared__ int early[kMostExperts + 1];  // pairs before this slice; then the next free position
   __shared__ int late[kMostExperts + 1];
   __shared__ Sizes of_warps[kSortThreads / kWarp];
@@ -113,14 +133,12 @@ __global__ void __launch_bounds__(kSortThreads)
   const int warp = threadIdx.x / kWarp;
   const int start = blockIdx.x * slice;
   const int end = start + min(slice, indices.pairs - start);
-  if (start + warp < end) {
-    prefetch_line(indices.words + (i64(start + warp) << indices.is_wide));
-    prefetch_row(x + slots.quotient(start + warp) * vectors, vectors);
-  }
+  RowCopier copier{rows};
   early[expert] = late[expert] = 0;
   if (expert == 0) early[kMostExperts] = late[kMostExperts] = 0;
   __syncthreads();
   await_inputs();
+  copier.load(start, min(end - start, kSortThreads), 0);  // on its way while the pairs are counted
   count_pairs(early, indices, 0, start);
   count_pairs(late, indices, start, indices.pairs);
   __syncthreads();
@@ -145,16 +163,19 @@ __global__ void __launch_bounds__(kSortThreads)
   if (expert == 0) early[kMostExperts] += before_beyond.pairs;
   __syncthreads();
 
-  for (int pair = start + warp; pair < end; pair += kSortThreads / kWarp) {
-    const int owner = indices.expert_of(pair);
-    int position = 0;
-    if (lane_index() == 0) {
-      position = atomicAdd(&early[owner], 1);
-      routes.order[position] = pair;
+  for (int first_pair = start; first_pair < end; first_pair += kSortThreads) {
+    const int pairs = min(end - first_pair, kSortThreads);
+    if (threadIdx.x < pairs) {
+      const int owner = indices.expert_of(first_pair + threadIdx.x);
+      const int position = atomicAdd(&early[owner], 1);
+      routes.order[position] = first_pair + threadIdx.x;
+      positions[threadIdx.x] = owner < indices.experts ? position : -1;
     }
-    position = __shfl_sync(kAllLanes, position, 0);
-    if (owner < indices.experts) {
-      copy_row(sorted + i64(position) * vectors, x + slots.quotient(pair) * vectors, vectors);
+    __syncthreads();
+    for (i64 first = 0; first < pairs * rows.length; first += copier.kBatch * kSortThreads) {
+      if (first > 0 || first_pair > start) copier.load(first_pair, pairs, first);
+      copier.store(positions, pairs, first);
     }
+    __syncthreads();
   }
 }

@@ -150,6 +150,51 @@ struct Decoder<NF4, T> {
   }
 };
 
+// The same from a table of all 256 pairs in shared memory, for a third of the logic instructions.
+// Each lane has a copy in a bank of its own, which makes 32 KiB. Only `octet` uses it.
+struct TabledNF4;
+
+template <class T>
+struct Decoder<TabledNF4, T> : Decoder<NF4, T> {
+  static constexpr int kEntries = 256;
+  static constexpr int kEntryVectors = kWarp / 4;
+  static constexpr int kEntryShift = 7;  // from a byte of codes to its offset
+
+  DEVICE static Words<4>* table() {
+    __shared__ Words<4> vectors[kEntries * kEntryVectors];
+    return vectors;
+  }
+
+  template <int kThreads>
+  DEVICE static void fill_table() {
+#pragma unroll
+    for (int first = 0; first < kEntries; first += kThreads) {
+      const int entry = first + threadIdx.x;
+      if (entry >= kEntries) return;
+      const u32 pair = Decoder<NF4, T>::four(entry, 0).word[0];
+#pragma unroll
+      for (int i = 0; i < kEntryVectors; ++i) {
+        table()[entry * kEntryVectors + (i ^ entry % kEntryVectors)] = {pair, pair, pair, pair};
+      }
+    }
+  }
+
+  DEVICE static Words<4> octet(Words<1> codes) {
+    const auto pair = [&](int byte) {
+      const u32 word = codes.word[0];
+      const u32 moved = byte ? word >> (8 * byte - kEntryShift) : word << kEntryShift;
+      const u32 offset = select_bits(0xFF << kEntryShift, moved, lane_index() * sizeof(u32));
+      return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(table()) + offset);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
+template <class Codes>
+constexpr bool kHasTable = false;
+template <class T>
+constexpr bool kHasTable<Decoder<TabledNF4, T>> = true;
+
 // What 8-bit elements have in common. `Self::two(codes, first, second)` decodes two bytes of a
 // word.
 template <class Self>

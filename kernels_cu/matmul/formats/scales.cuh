@@ -92,11 +92,11 @@ struct Scales {
   OuterScale outer;
 
   // All that multiplies a weight before the sum. `row` counts through all experts.
-  DEVICE u32 fetch(i64 index, i64 row) const {
+  DEVICE u32 fetch(const Stored* stored, i64 row) const {
     if constexpr (kJoinsOuter) {
-      return bits_of(exact_mul(Encoding::decode(values[index]), outer.per_row[row]));
+      return bits_of(exact_mul(Encoding::decode(*stored), outer.per_row[row]));
     } else {
-      return kHasGroups ? values[index] : 0;
+      return *stored;
     }
   }
 };

@@ -30,6 +30,7 @@ struct Weight {
   static constexpr int kChunkValues = 8 * kChunkBytes / kBits;
   static constexpr int kSpan = Scale::Layout::kSpan;
   static constexpr bool kHasZeroPoints = kSame<Zero, ZeroPoints>;
+  static constexpr bool kIsInOrder = kSame<Order, AsStored>;
 
   const Words<4>* codes;
   Scale scales;
@@ -69,6 +70,13 @@ struct Dequantizer {
   using Codes = Decoder<typename W::Element, T>;
   using Fetched = typename W::Scale::Fetched;
   using Factor = Factors<Fetched, Codes, T>;
+
+  // By a whole block of kThreads, before it decodes anything. Gives whether a barrier must follow.
+  template <int kThreads>
+  DEVICE static bool prepare() {
+    if constexpr (kHasTable<Codes>) Codes::template fill_table<kThreads>();
+    return kHasTable<Codes>;
+  }
 
   DEVICE static u32 zeros_of(u32 first, u32 second) {
     return first + (second << 16) + pair_of(Half<T>::kCounting);

@@ -9,6 +9,11 @@ constexpr bool kHopper = CQ_ARCH == 90;  // has wgmma and TMA
 constexpr int kTileRows = 16;            // of one warp's MMA
 constexpr int kOctet = 8;                // its columns; and the values in 16 bytes of x
 
+// A thread's share of the registers, among all the threads on a multiprocessor.
+DEVICE constexpr int registers_each(int threads) {
+  return 65536 / threads / 8 * 8;
+}
+
 template <class A, class B, class Sum>
 struct Mma;
 

@@ -25,6 +25,10 @@ DEVICE void prefetch_rows(const W& weight, RowRange rows, int thread, int thread
   }
 }
 
+struct DoNothing {
+  DEVICE void operator()() const {}
+};
+
 // The sums of a block's warps, in shared memory, with what the epilogue needs for each row.
 template <class S>
 struct BlockSums {
@@ -34,10 +38,11 @@ struct BlockSums {
   alignas(4) u16 biases[2 * S::kRows];  // in their own type, so that one plain load fetches them
   float outer_scales[S::kRows];
 
-  // By the kWarps warps that share these. With no rows, the sums are zeros.
-  template <class Feed>
+  // By the kWarps warps that share these. With no rows, the sums are zeros. `meanwhile` is
+  // called while the first weights are on their way.
+  template <class Feed, class Meanwhile = DoNothing>
   DEVICE void fill(typename S::Place start, const W& weight, RowRange rows, const Feed& feed,
-                   AnyFloats bias) {
+                   AnyFloats bias, Meanwhile meanwhile = {}) {
     const int own = blockDim.x - 1 - threadIdx.x;  // the last warps have the fewest steps
     const int halves = bias.halves();
     u32 bias_half = 0;
@@ -46,14 +51,16 @@ struct BlockSums {
     stream.run(start, weight.chunks, feed, [&] {
       if (own < rows.count * halves) {
         const int is_wide = halves - 1;
-        const i64 row = weight.row_index(rows.expert, rows.first + (own >> is_wide));
-        bias_half = static_cast<const u16*>(bias.values)[row * halves + (own & is_wide)];
+        const int in_order = weight.stored_row(own >> is_wide) * halves + (own & is_wide);
+        const i64 first = weight.row_index(rows.expert, rows.first) * halves;
+        bias_half = static_cast<const u16*>(bias.values)[first + (W::kIsInOrder ? own : in_order)];
       }
       if constexpr (W::Scale::kScalesSums) {
         if (own < rows.count) {
           outer_scale = weight.scales.outer.at(weight.row_index(rows.expert, rows.first + own));
         }
       }
+      meanwhile();
     });
     stream.share(partial);
     if (own < 2 * S::kRows) biases[own] = bias_half;
@@ -70,17 +77,18 @@ struct BlockSums {
     }
   }
 
-  // A thread stores two rows of one token.
-  DEVICE static int token() { return threadIdx.x / (S::kRows / 2); }
-
-  template <class Epilogue>
-  DEVICE void store(AnyFloats bias, const Epilogue& epilogue, i64 y_row, int first_output,
+  // A thread stores two rows of a token at a time. `y_row(token)` is negative for a missing token.
+  template <class Epilogue, class YRow>
+  DEVICE void store(AnyFloats bias, const Epilogue& epilogue, YRow y_row, int first_output,
                     int outputs) const {
-    static_assert(S::kTokens * S::kRows / 2 <= S::kWarps * kWarp);
-    const int row = threadIdx.x % (S::kRows / 2) * 2;
-    if (first_output + row >= outputs) return;
-    float two[2];
-    read(two, bias, token(), row);
-    epilogue.store(y_row, first_output + row, outputs, two);
+    constexpr int kPairs = S::kRows / 2;
+#pragma unroll
+    for (int first = 0; first < S::kTokens * kPairs; first += S::kWarps * kWarp) {
+      const int token = (first + threadIdx.x) / kPairs, row = (first + threadIdx.x) % kPairs * 2;
+      if (token >= S::kTokens || y_row(token) < 0 || first_output + row >= outputs) continue;
+      float two[2];
+      read(two, bias, token, row);
+      epilogue.store(y_row(token), first_output + row, outputs, two);
+    }
   }
 };

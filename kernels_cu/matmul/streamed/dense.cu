@@ -20,22 +20,25 @@ __global__ void __launch_bounds__(S::kWarps* kWarp, kResident)
                     Epilogue epilogue) {
   const int first_row = blockIdx.x * S::kRows;
   const RowRange rows{0, first_row, min(S::kRows, weight.rows - first_row)};
-  const auto start =
-      S::start(weight, rows, x, [&](int token) { return token < tokens ? token : -1; });
+  const auto y_row = [&](int token) { return token < tokens ? token : -1; };  // and x's
+  const auto start = S::start(weight, rows, x, y_row);
   prefetch_rows(weight, rows, threadIdx.x, S::kWarps * kWarp);
   await_inputs();
 
+  const auto prepare = [] {
+    if (S::Decode::template prepare<S::kWarps * kWarp>()) __syncthreads();
+  };
   BlockSums<S>* sums;
   if constexpr (kStaged) {
     auto& shared = dynamic_shared<StagedShared<S>>();
     const typename S::Staged staging{shared.rings[threadIdx.x / kWarp], x, tokens, weight.chunks};
     sums = &shared.sums;
-    sums->fill(start, weight, rows, staging, bias);
+    sums->fill(start, weight, rows, staging, bias, prepare);
   } else {
     __shared__ BlockSums<S> alone;
     sums = &alone;
-    sums->fill(start, weight, rows, Unstaged{}, bias);
+    sums->fill(start, weight, rows, Unstaged{}, bias, prepare);
   }
   __syncthreads();
-  if (sums->token() < tokens) sums->store(bias, epilogue, sums->token(), first_row, weight.rows);
+  sums->store(bias, epilogue, y_row, first_row, weight.rows);
 }

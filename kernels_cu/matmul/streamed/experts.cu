@@ -36,6 +36,12 @@ __global__ void __launch_bounds__(S::kWarps* kWarp, kResident)
   const auto turn_at = [&](u32 turn) {
     return Turn::at<S>(turn, groups, weight.rows, pairs.indices.experts);
   };
+  // Turns are shared out evenly only if no more than kResident blocks fit on a multiprocessor. So
+  // each block claims its whole share of the registers, needed or not.
+  if constexpr (kHopper && S::kWarps % 4 == 0) {
+    grow_registers<registers_each(S::kWarps * kWarp * kResident)>();
+  }
+  S::Decode::template prepare<S::kWarps * kWarp>();
   if (threadIdx.x < kWarp) {
     groups.deal_early(pairs.indices,
                       [&] { prefetch_rows(weight, turn_at(0).rows, lane_index(), kWarp); });
@@ -55,7 +61,7 @@ __global__ void __launch_bounds__(S::kWarps* kWarp, kResident)
     });
     sums.fill(start, weight, turn.rows, Unstaged{}, bias);
     __syncthreads();
-    const int pair = sums.token() < S::kTokens ? members[sums.token()] : -1;
-    if (pair >= 0) sums.store(bias, epilogue, pair, turn.rows.first, weight.rows);
+    sums.store(
+        bias, epilogue, [&](int token) { return members[token]; }, turn.rows.first, weight.rows);
   }
 }

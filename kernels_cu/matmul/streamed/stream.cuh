@@ -114,9 +114,9 @@ struct Stream {
     Place place{{weight, rows, chunk, [&](int i) { return i * kOctet + column; }}};
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      const i64 row = x_row(kOctet * octet + column / kParts);
-      place.x[octet] =
-          x + ((row * weight.chunks + chunk) * kVectors + column % kParts * kPartVectors);
+      const int row = x_row(kOctet * octet + column / kParts);
+      const Words<4>* in_first_row = x + (chunk * kVectors + column % kParts * kPartVectors);
+      place.x[octet] = in_first_row + u64(u32(max(row, 0))) * u32(weight.chunks * kVectors);
       place.has_token[octet] = row >= 0;
     }
     place.chunks_left = rows.count ? weight.chunks - chunk : -kStepChunks;
@@ -146,7 +146,12 @@ struct Stream {
       left_some_out |= !is_direct(step.chunks[i]);
       scales[i] = scales_of(step.chunks[i]);
       if (!is_direct(step.chunks[i])) scales[i].factors = 0;
-      if constexpr (W::Scale::kHasGroups) pin(scales[i].factors);
+      // With no scale to wait for, the row's first pair is decoded here, and takes the factor's
+      // place.
+      if constexpr (!W::Scale::kHasGroups) {
+        scales[i].factors = Decode::Codes::octet(step.chunks[i].codes_for(0)).word[0];
+      }
+      pin(scales[i].factors);
       if constexpr (W::kHasZeroPoints) pin(scales[i].zeros);
     }
   }
@@ -158,6 +163,7 @@ struct Stream {
     for (int half = 0; half < 2; ++half) {
       const int row = 2 * tile + half;
       weights[half] = Decode::Codes::octet(step.chunks[row].codes_for(vector));
+      if (!W::Scale::kHasGroups && vector == 0) weights[half].word[0] = scales[row].factors;
 #pragma unroll
       for (u32& pair : weights[half].word) {
         pair = Decode::scaled(pair, scales[row].of_half(Chunk<W>::span_of(vector)));

@@ -50,10 +50,11 @@ struct Loader {
     const TensorMap& map = operands.codes_map;
     Barrier& full = shared.full[slot];
     expect_boxes(full, sizeof(target.codes));
-    if constexpr (kSame<typename W::Order, HalvesInTurn>) {
-      map.copy_box_of_pairs(target.codes, byte_of(at.column), at.row, at.expert, full);
-    } else if (!Tokens::kRouted && shape.reads_once) {
-      map.copy_box_once(target.codes, byte_of(at.column), at.row, 0, full);
+    if constexpr (!W::kIsInOrder) {
+      map.copy_box_of_pairs(target.codes, byte_of(at.column), at.row, at.expert, full,
+                            shape.reads_once);
+    } else if (shape.reads_once) {
+      map.copy_box_once(target.codes, byte_of(at.column), at.row, at.expert, full);
     } else {
       map.copy_box(target.codes, byte_of(at.column), at.row, at.expert, full);
     }

@@ -17,6 +17,8 @@ struct Multiplier {
   using StageScales = typename C::StageScales;
   using Weights = Fragments<C::kTiles>;
   static constexpr int kOctets = C::kTokens / 8;
+  // Steps that are multiplied together. One of the narrowest ends before the next is decoded.
+  static constexpr int kBatchSteps = kHopper && C::kReading == kReorderedX && kOctets == 2 ? 2 : 1;
 
   // A tile's way through the ring of stages.
   struct Walk {
@@ -69,30 +71,34 @@ struct Multiplier {
     M::add(sums, weights[1], {x.word[2], x.word[3]});
   }
 
-  // With wgmma this returns once the step before has finished. The compiler keeps the weights of
-  // one step in flight while it decodes the next, as long as they are not the same code: so stages
-  // have an even number of steps, unrolled.
+  // With wgmma this returns once the batch before has finished. The compiler keeps the weights of
+  // one batch in flight while it decodes the next, as long as they are not the same code: so stages
+  // have an even number of batches, unrolled.
   template <int kWidth>
-  DEVICE void multiply(Weights& weights, const Stage& stage, int step) {
+  DEVICE void multiply(Weights (&batch)[kBatchSteps], const Stage& stage, int first_step) {
     if constexpr (kHopper) {
-      const u64 x = describe_matrix(stage.x) + step / 2 * sizeof(stage.x[0]) / kChunkBytes;
-      weights.each([](u32& pair, int, int, int) { pin(pair); });
+#pragma unroll
+      for (Weights& weights : batch) {
+        weights.each([](u32& pair, int, int, int) { pin(pair); });
+      }
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2 * C::kTiles; ++i) {
-        const int tile = i % C::kTiles, part = i / C::kTiles;
-        M::start(reinterpret_cast<float (&)[kWidth / 8][4]>(sums[tile]), weights.pair[tile][part],
-                 x + step % 2 * 4 + part * 2);
+      for (int i = 0; i < kBatchSteps * 2 * C::kTiles; ++i) {
+        const int tile = i % C::kTiles, part = i / C::kTiles % 2, ahead = i / C::kTiles / 2;
+        const int step = first_step + ahead;
+        const u64 slab = describe_matrix(stage.x) + step / 2 * sizeof(stage.x[0]) / kChunkBytes;
+        M::start(reinterpret_cast<float (&)[kWidth / 8][4]>(sums[tile]),
+                 batch[ahead].pair[tile][part], slab + step % 2 * 4 + part * 2);
       }
       wgmma_commit();
       wgmma_wait<1>();
     } else {
 #pragma unroll
       for (int octet = 0; octet < kWidth / 8; ++octet) {
-        const Words<4> x = load_tokens(stage, step, octet);
+        const Words<4> x = load_tokens(stage, first_step, octet);
 #pragma unroll
         for (int tile = 0; tile < C::kTiles; ++tile) {
-          multiply_octet(sums[tile][octet], weights.pair[tile], x);
+          multiply_octet(sums[tile][octet], batch[0].pair[tile], x);
         }
       }
     }
@@ -108,22 +114,32 @@ struct Multiplier {
     }
   }
 
+  template <bool kBoost>
+  DEVICE Weights operands_of(const typename Reader<C>::Raw& raw) const {
+    Weights weights = reader.decode(raw);
+    weights.each([&](u32& pair, int tile, int half, int eighth) {
+      if constexpr (kBoost) pair = multiply_pairs<typename M::Operand>(pair, Factor::kBoost);
+      pair = Decode::scaled(pair, reader.scales_of(raw, tile, half, eighth));
+    });
+    return weights;
+  }
+
   // Weights whose scales have factors.
   template <int kWidth, bool kBoost>
   DEVICE void add_stage(const Walk& walk, typename Reader<C>::Raw raw) {
     const Stage& stage = walk.stage();
     const int steps = walk.steps();
 #pragma unroll
-    for (int step = 0; step < C::kSteps; ++step) {
-      if (C::kReading != kReorderedX && step > 0 && step % 2 == 0 && step >= steps) break;
-      Weights weights = reader.decode(raw);
-      weights.each([&](u32& pair, int tile, int half, int eighth) {
-        if constexpr (kBoost) pair = multiply_pairs<typename M::Operand>(pair, Factor::kBoost);
-        pair = Decode::scaled(pair, reader.scales_of(raw, tile, half, eighth));
-      });
-      if (step + 1 < C::kSteps) raw = reader.next(raw, stage, walk.scales(), step + 1);
-      multiply<kWidth>(weights, stage, step);
-      if (step == 0) walk.release();  // nothing reads the stage before this one any more
+    for (int first = 0; first < C::kSteps; first += kBatchSteps) {
+      if (C::kReading != kReorderedX && first > 0 && first % 2 == 0 && first >= steps) break;
+      Weights batch[kBatchSteps];
+#pragma unroll
+      for (int step = first; step < first + kBatchSteps; ++step) {
+        batch[step - first] = operands_of<kBoost>(raw);
+        if (step + 1 < C::kSteps) raw = reader.next(raw, stage, walk.scales(), step + 1);
+      }
+      multiply<kWidth>(batch, stage, first);
+      if (first == 0) walk.release();  // nothing reads the stage before this one any more
     }
   }
 
@@ -140,7 +156,8 @@ struct Multiplier {
         const int row = min(corner.row + at.row + (C::kTransposed ? second : 0), weight.rows - 1);
         const int column = min(corner.column + at.column, weight.depth() - 1);
         const i64 index = weight.scale_index(corner.expert, row, column);
-        const u32 scale = weight.scales.fetch(index, weight.row_index(corner.expert, row));
+        const u32 scale =
+            weight.scales.fetch(weight.scales.values + index, weight.row_index(corner.expert, row));
         wide.scales[half][second] = Decode::Fetched::decode(scale);
         zeros[second] = weight.zeros.at(index);
       }

@@ -5,45 +5,57 @@
 #include <matmul/tiled/schedule.cuh>
 #include <matmul/tiled/tiling.cuh>
 
-// For ByteRuns. A lane takes two neighbouring rows in every 64, up to four scales in a load.
+// Spelled in bytes, this is one instruction.
+template <class T>
+DEVICE const T* rows_on(const T* first, u32 rows, u32 per_row) {
+  const u32 pitch = per_row * sizeof(T);
+  return reinterpret_cast<const T*>(reinterpret_cast<const u8*>(first) + u64(rows) * pitch);
+}
+
+// For ByteRuns. A lane takes up to four scales of two neighbouring rows in a pass. Lanes lie along
+// the rows first, so that a load touches few cache lines.
 template <class C>
 struct ByteScaleLoader {
   using Factor = typename C::Factor;
-  static constexpr int kPassRows = 2 * kWarp;
+  static constexpr int kSpans = C::kRowSpans < 4 ? C::kRowSpans : 4;
+  static constexpr int kRowLanes = C::kRowSpans / kSpans;
+  static constexpr int kPassRows = 2 * kWarp / kRowLanes;
   static constexpr int kPasses = C::kRows / kPassRows;
-  static constexpr int kRowWords = (C::kRowSpans + 3) / 4;
 
   const typename C::Weight& weight;
   Corner corner;
-  u32 words[kPasses][2][kRowWords];
+  u32 words[kPasses][2];
+
+  DEVICE static int own_row() { return lane_index() / kRowLanes * 2; }
+  DEVICE static int own_span() { return lane_index() % kRowLanes * kSpans; }
 
   template <class Unit>
   DEVICE void fetch_in_units() {
     constexpr int kUnitBytes = sizeof(Unit);
     const auto& layout = weight.scales.layout;
-    const int first_row = corner.row + 2 * lane_index();
+    const int first_row = corner.row + own_row();
+    const int first_span = layout.column(corner.column) + own_span();
     const u8* first =
-        weight.scales.values + weight.scale_index(corner.expert, first_row, corner.column);
-    const int spans_left = layout.per_row - layout.column(corner.column);
+        weight.scales.values + weight.scale_index(corner.expert, first_row, 0) + first_span;
 #pragma unroll
     for (int i = 0; i < 2 * kPasses; ++i) {
       const int row = i / 2 * kPassRows + i % 2;
-      const u8* source = first + i64(weight.stored_row(row)) * layout.per_row;
+      const u8* source = rows_on(first, weight.stored_row(row), layout.per_row);
 #pragma unroll
-      for (int span = 0; span < C::kRowSpans; span += kUnitBytes) {
+      for (int span = 0; span < kSpans; span += kUnitBytes) {
         u32 bytes = Unit(Factor::kFiller * 0x01010101);
-        if (row < weight.rows - first_row && span < spans_left) {
+        if (row < weight.rows - first_row && span < layout.per_row - first_span) {
           bytes = *reinterpret_cast<const Unit*>(source + span);
         }
-        u32& word = words[i / 2][i % 2][span / 4];
-        word = span % 4 ? word + (bytes << span % 4 * 8) : bytes;
+        u32& word = words[i / 2][i % 2];
+        word = span ? word + (bytes << span * 8) : bytes;
       }
     }
   }
 
   DEVICE void fetch() {
     const u32 misalignment = u32(u64(weight.scales.values)) | weight.scales.layout.per_row;
-    if ((misalignment | C::kRowSpans) % 4 == 0) {
+    if ((misalignment | kSpans) % 4 == 0) {
       fetch_in_units<u32>();
     } else if (misalignment % 2 == 0) {
       fetch_in_units<u16>();
@@ -57,9 +69,9 @@ struct ByteScaleLoader {
   template <class Visit>
   DEVICE void each_pair(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kPasses * C::kRowSpans; ++i) {
-      const int pass = i / C::kRowSpans, span = i % C::kRowSpans;
-      const u32 even = words[pass][0][span / 4], odd = words[pass][1][span / 4];
+    for (int i = 0; i < kPasses * kSpans; ++i) {
+      const int pass = i / kSpans, span = i % kSpans;
+      const u32 even = words[pass][0], odd = words[pass][1];
       if constexpr (Factor::kByteGap == 1) {
         visit(__byte_perm(even, odd, span & 2 ? 0x7362 : 0x5140) >> span % 2 * 16, pass, span);
       } else {
@@ -89,7 +101,7 @@ struct ByteScaleLoader {
   DEVICE Scaling fill(typename C::StageScales& target) {
     fetch();
     const Scaling chosen = scaling();
-    const u32 own = target.place(2 * lane_index(), 0);
+    const u32 own = target.place(own_row(), own_span());
     each_pair([&](u32 two, int pass, int span) {
       target.write(own + target.place(pass * kPassRows, span), {Factor::of_bytes(two, chosen)});
     });
@@ -106,7 +118,10 @@ struct GridScaleLoader {
   static constexpr int kPassRows = 2 * kWarp / C::kRowSpans;
   static constexpr int kPasses = C::kRows / kPassRows;
   // Passes whose loads are in flight together, as far as a loader's registers go.
-  static constexpr int kBatch = kPasses <= 4 ? kPasses : kPasses % 4 ? 3 : 4;
+  static constexpr int kMostPasses = C::kTokens <= 64 && C::kResident == 1 ? 8 : 4;
+  static constexpr int kBatch = kPasses <= kMostPasses ? kPasses
+                                : kPasses % 3          ? kMostPasses
+                                                       : kMostPasses / 4 * 3;
   static_assert(kPasses % kBatch == 0);
 
   const W& weight;
@@ -116,6 +131,9 @@ struct GridScaleLoader {
     const int span = lane_index() % C::kRowSpans, own_row = lane_index() / C::kRowSpans * 2;
     // Outside W, its last scales stand in: it saves a branch at every load.
     const int column = min(corner.column + span * C::kSpan, weight.depth() - 1);
+    const auto& layout = weight.scales.layout;
+    const i64 in_first_row = weight.scale_index(corner.expert, 0, column);
+    const auto* first_scale = weight.scales.values + in_first_row;
     bool is_direct = true;
 #pragma unroll 1
     for (int first = own_row; first < C::kRows; first += kBatch * kPassRows) {
@@ -123,9 +141,10 @@ struct GridScaleLoader {
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
         const int row = min(corner.row + first + i / 2 * kPassRows + i % 2, weight.rows - 1);
-        const i64 index = weight.scale_index(corner.expert, row, column);
-        scales[i / 2][i % 2] = weight.scales.fetch(index, weight.row_index(corner.expert, row));
-        zeros[i / 2][i % 2] = weight.zeros.at(index);
+        const u32 down = weight.stored_row(row) >> layout.row_shift;
+        scales[i / 2][i % 2] = weight.scales.fetch(rows_on(first_scale, down, layout.per_row),
+                                                   weight.row_index(corner.expert, row));
+        zeros[i / 2][i % 2] = weight.zeros.at(in_first_row + u64(down) * u32(layout.per_row));
       }
 #pragma unroll
       for (int pass = 0; pass < kBatch; ++pass) {

@@ -151,7 +151,7 @@ struct Finisher {
 // Those want their sums, two steps of weights and what is read for a third, and some for the rest.
 template <class C, class Tokens>
 struct Registers {
-  static constexpr int kAtLaunch = 65536 / (C::kThreads * C::kResident) / 8 * 8;
+  static constexpr int kAtLaunch = registers_each(C::kThreads * C::kResident);
   static constexpr int kWanted = C::kTiles * (C::kTokens / 2 + 24) + (Tokens::kRouted ? 64 : 48);
   static constexpr bool kMoved = kHopper && kWanted > kAtLaunch;
   static constexpr int kLoader = C::kTiles * C::kTokens >= 256 || C::kResident > 1 ? 40 : 56;
@@ -174,6 +174,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) tiled_matmul(
       if (lane_index() < 2) (lane_index() ? operands.x_map : operands.codes_map).prefetch();
     }
   }
+  C::Decode::template prepare<C::kThreads>();
   // Whatever does not need the kernel before this one is done while that drains.
   if (Tokens::kRouted) await_inputs();
   const Work first = Work::at<C>(blockIdx.y, tokens, shape);

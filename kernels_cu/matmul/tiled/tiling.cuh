@@ -70,7 +70,7 @@ struct Tiling {
 
   // The PairScales of a stage, as a plane of factors and perhaps one of zeros.
   struct alignas(16) StageScales {
-    static constexpr int kPitch = kRows + 16;  // spreads a warp's loads over the banks
+    static constexpr int kPitch = kRows + (kSpan == 16 ? 8 : 16);  // against bank conflicts
     static constexpr int kPlane = kRowSpans * kPitch;
 
     u16 planes[W::Scale::kHasGroups ? (1 + W::kHasZeroPoints) * kPlane : 8];

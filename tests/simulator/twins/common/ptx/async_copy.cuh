@@ -35,7 +35,8 @@ struct alignas(64) TensorMap {
     copy(target, column, row, layer, barrier);
   }
 
-  void copy_box_of_pairs(void* target, int column, int row, int layer, Barrier& barrier) const {
+  void copy_box_of_pairs(void* target, int column, int row, int layer, Barrier& barrier,
+                         bool) const {
     if (!halves_in_turn) sim::fail("four coordinates for a tensor of three dimensions");
     copy(target, column, row, layer, barrier);
   }
