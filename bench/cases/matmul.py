@@ -13,7 +13,7 @@ from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
 TOKENS = (1, 16, 64, 256, 4096)
 SMALL, WIDE = (4096, 4096), (14336, 4096)
-_EIGHT_BITS = {SMALL: (7.8, 8.5, 12, 20.5, 188), WIDE: (21.5, 23, 27, 50, 645)}
+_EIGHT_BITS: dict[tuple[int, int], tuple[float, ...]] = {SMALL: (7.8, 8.5, 12, 20.5, 188), WIDE: (21.5, 23, 27, 50, 645)}
 # Microseconds for each of TOKENS, by weight and (N, K).
 TARGETS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     "mxfp4": {
