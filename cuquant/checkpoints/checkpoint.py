@@ -18,7 +18,7 @@ class Checkpoint(Mapping[str, Tensor]):
     Users get only the mapping. The attributes are for the code that converts and loads models.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_mapped: bool = False) -> None:
         self.path = path.expanduser()
         self.shards, weight_map, self.index = folders.find_shards(self.path)
         self.left_out = folders.left_out(self.path, self.shards)
@@ -29,7 +29,7 @@ class Checkpoint(Mapping[str, Tensor]):
         self.metadata: dict[Path, dict[str, str]] = {}  # of each safetensors shard
         self.entries: dict[str, Entry] = {}
 
-        files = list(map(File, self.shards))
+        files = [File(shard, is_mapped) for shard in self.shards]
         if gguf := [file for file in files if folders.file_kind(file.path) == "gguf"]:
             from cuquant.checkpoints import gguf_file
 
@@ -53,16 +53,19 @@ class Checkpoint(Mapping[str, Tensor]):
         # Other libraries may cut a weight's parts over two shards, so those are joined last.
         loose: dict[str, Stored] = {}
         own_files = set()
-        for file in files:
-            stored, metadata = safetensors_file.read_header(file)
+        headers = {file: safetensors_file.read_header(file) for file in files}
+        in_all_shards = {
+            key: each for stored, _ in headers.values() for key, each in stored.items()
+        }
+        for file, (stored, metadata) in headers.items():
             self.metadata[file.path] = metadata
             if native.VERSION_KEY in metadata:
                 own_files.add(file)
-            own = list(native.entries(file, stored, metadata))
-            self._add(own)
-            taken = {key for entry in own for key in entry.parts}
+            self._add(native.entries(file, stored, metadata, in_all_shards))
+        taken = {(part.file, key) for e in self.entries.values() for key, part in e.parts.items()}
+        for file, (stored, _) in headers.items():
             for key, tensor in stored.items():
-                if key not in taken and index.get(key, file.path.name) == file.path.name:
+                if (file, key) not in taken and index.get(key, file.path.name) == file.path.name:
                     _check_unique(key, tensor, loose.get(key))
                     loose[key] = tensor
         self._add(layouts.entries(loose, self.settings, own_files))

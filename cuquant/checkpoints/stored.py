@@ -13,10 +13,13 @@ Tensor: TypeAlias = QuantizedArray | np.ndarray
 
 
 class File:
-    """A file that is read long after its header was."""
+    """A file that is read long after its header was.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    If it `is_mapped`, a tensor costs nothing until its values are used, and must not be kept.
+    """
+
+    def __init__(self, path: Path, is_mapped: bool = False) -> None:
+        self.path, self._is_mapped = path.absolute(), is_mapped
         self._identity = self._identify()
 
     def _identify(self) -> tuple[int, ...]:
@@ -29,7 +32,10 @@ class File:
 
     def read(self, offset: int, spec: Spec) -> np.ndarray:
         self.check_unchanged()
-        raw = np.fromfile(self.path, np.uint8, spec.nbytes, offset=offset)
+        if self._is_mapped and spec.nbytes:
+            raw = np.asarray(np.memmap(self.path, np.uint8, "c", offset, spec.nbytes))
+        else:
+            raw = np.fromfile(self.path, np.uint8, spec.nbytes, offset=offset)
         return raw.view(spec.dtype).reshape(spec.shape)
 
 

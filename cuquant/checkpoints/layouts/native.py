@@ -48,10 +48,19 @@ def flatten(tensors: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str
                 while keys[part] in tensors:
                     keys[part] += "_"
                 arrays[keys[part]] = _on_host(name, array)
-        record = {field: getattr(tensor, field) for field in FIELDS}
-        records[name] = {**record, "dtype": tensor.dtype.name, "parts": keys}
-    has_int4 = any(record["format"] == "int4" for record in records.values())
-    return arrays, {VERSION_KEY: VERSIONS[has_int4], RECORDS_KEY: json.dumps(records)}
+        records[name] = record(tensor, keys)
+    return arrays, metadata_for(records)
+
+
+def record(q: QuantizedArray, keys: Mapping[str, str]) -> dict[str, Any]:
+    """How `q` is put together from the tensors that `keys` names for its parts."""
+    fields = {field: getattr(q, field) for field in FIELDS}
+    return {**fields, "dtype": q.dtype.name, "parts": keys}
+
+
+def metadata_for(records: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    has_int4 = any(each["format"] == "int4" for each in records.values())
+    return {VERSION_KEY: VERSIONS[has_int4], RECORDS_KEY: json.dumps(records)}
 
 
 def _on_host(name: str, value: Any) -> np.ndarray:
@@ -65,7 +74,13 @@ def understand(config: Mapping[str, Any], settings: Settings) -> None:
     claim(config, ["formats"])
 
 
-def entries(file: File, stored: Parts, metadata: Mapping[str, str]) -> Iterator[Entry]:
+def entries(
+    file: File, stored: Parts, metadata: Mapping[str, str], in_all_shards: Parts
+) -> Iterator[Entry]:
+    """The weights whose codes are in `file`.
+
+    transformers gives each shard the records of all, and may cut a weight's parts over two.
+    """
     if VERSION_KEY not in metadata:
         return
     if metadata[VERSION_KEY] not in VERSIONS:
@@ -74,11 +89,13 @@ def entries(file: File, stored: Parts, metadata: Mapping[str, str]) -> Iterator[
             f"cuquant reads up to version {VERSIONS[-1]}; upgrade it"
         )
     what = f"the metadata of {file.path}"
-    for name, record in json_object(metadata.get(RECORDS_KEY, ""), what).items():
+    for name, recorded in json_object(metadata.get(RECORDS_KEY, ""), what).items():
         try:
-            keys = {"data": record["parts"]["data"], **record["parts"]}
-            parts = {key: stored[key] for key in keys.values()}
-            fields = {field: record[field] for field in FIELDS}
+            keys = {"data": recorded["parts"]["data"], **recorded["parts"]}
+            if keys["data"] not in stored and keys["data"] in in_all_shards:
+                continue
+            parts = {key: stored.get(key) or in_all_shards[key] for key in keys.values()}
+            fields = {field: recorded[field] for field in FIELDS}
             shape = tuple(fields["shape"])
         except (KeyError, TypeError) as error:
             raise ValueError(f"{what} is damaged at {name!r} ({error!r})") from None

@@ -1,0 +1,11 @@
+"""PyTorch modules that multiply by packed weights, and whole models made of them."""
+
+from importlib.util import find_spec
+
+if not find_spec("torch"):
+    raise ImportError("cuquant.nn needs PyTorch: pip install 'cuquant[torch]'", name="torch")
+
+from cuquant.nn.modules import Experts, Linear
+from cuquant.nn.quantization import quantize_model
+
+__all__ = ["Experts", "Linear", "quantize_model"]

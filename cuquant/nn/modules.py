@@ -1,0 +1,159 @@
+"""`Linear` and `Experts`: `cuquant.linear` and `cuquant.moe` with their weights, as modules."""
+
+from typing import Any
+
+import torch
+
+from cuquant.core.arrays import Array
+from cuquant.core.checks import blame
+from cuquant.core.compiling import is_compiling
+from cuquant.nn.decoded import DecodedWeight, decode, refuse_change
+from cuquant.nn.packed import PackedModule, narrowed, on_meta
+from cuquant.ops.matmul import linear
+from cuquant.ops.moe import moe
+from cuquant.ops.weights import weight_parts
+from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.quantizer import Quantizer
+
+GATE_UP, DOWN = "gate_up_", "down_"  # the prefixes of the two weights' parameters
+
+
+class Linear(PackedModule, torch.nn.Linear):
+    """A `torch.nn.Linear` whose weight stays packed and frozen. Gradients reach input and bias.
+
+    Casts such as ``.half()`` change only the bias. A float32 input is narrowed to bfloat16, and its
+    result widened again.
+
+    Parameters
+    ----------
+    weight : QuantizedArray ``[out_features, in_features]``
+        As `cuquant.linear` takes it, with parts of any kind. Tensors are not copied.
+    bias : array ``[out_features]``, optional
+    quantize_inputs : str or Quantizer, optional
+        A format that inputs may be quantized to. Up to 64 tokens stay in 16 bits, unless
+        `batch_invariant`.
+    batch_invariant : bool
+        Give a token the same bits whatever the other tokens.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedArray,
+        bias: Array | None = None,
+        *,
+        quantize_inputs: str | Quantizer | None = None,
+        batch_invariant: bool = False,
+    ) -> None:
+        weight_parts("Linear", "weight", weight)
+        options = {"quantize_inputs": quantize_inputs, "batch_invariant": batch_invariant}
+        super().__init__(weight, options)
+        self._register_weight("", weight)
+        self._register_bias("bias", bias)
+        with blame("Linear"):  # a call on no memory makes every check
+            x = _meta_token(weight)
+            linear(x, self.quantized.map(on_meta), on_meta(self.bias), **self.options)
+        self.out_features, self.in_features = weight.shape
+
+    @property
+    def quantized(self) -> QuantizedArray:
+        """The weight, whose parts are this module's parameters."""
+        return self._packed("")
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """The weight's values, read-only, and decoded each time that they are used."""
+        return (decode if is_compiling() else DecodedWeight)(self.quantized, self.value_dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse_change()
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        """Nothing: a packed weight is never random."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        x, widens = narrowed(input)
+        if self.options:
+            y = linear(x, self._packed(""), self._parameters["bias"], **self._options_for(x))
+        else:
+            y = linear(x, self._packed(""), self._parameters["bias"])
+        return y.float() if widens else y
+
+    def extra_repr(self) -> str:
+        return f"{self._describe('')}, bias={self.bias is not None}{self._describe_options()}"
+
+
+class Experts(PackedModule):
+    """A layer of gated experts with packed, frozen weights. It treats dtypes as `Linear` does.
+
+    Parameters
+    ----------
+    gate_up : QuantizedArray ``[E, 2H, K]``
+    down : QuantizedArray ``[E, K, H]``
+    gate_up_bias : array ``[E, 2H]``, optional
+    down_bias : array ``[E, K]``, optional
+    **options
+        The keywords of `cuquant.moe`, but `out`. `quantize_inputs` is a permission, as in `Linear`.
+    """
+
+    def __init__(
+        self,
+        gate_up: QuantizedArray,
+        down: QuantizedArray,
+        gate_up_bias: Array | None = None,
+        down_bias: Array | None = None,
+        **options: Any,
+    ) -> None:
+        weight_parts("Experts", "gate_up", gate_up)
+        weight_parts("Experts", "down", down)
+        super().__init__(gate_up, options)
+        self._register_weight(GATE_UP, gate_up)
+        self._register_weight(DOWN, down)
+        self._register_bias("gate_up_proj_bias", gate_up_bias)  # as checkpoints name them
+        self._register_bias("down_proj_bias", down_bias)
+        with blame("Experts"):
+            x = _meta_token(gate_up)
+            routing = x.new_empty((1, 1), dtype=torch.int64), x.new_empty((1, 1))
+            weights = self.gate_up.map(on_meta), self.down.map(on_meta)
+            moe(x, *routing, *weights, *map(on_meta, self._biases), out=None, **self.options)
+        self.num_experts = len(gate_up)
+
+    @property
+    def gate_up(self) -> QuantizedArray:
+        return self._packed(GATE_UP)
+
+    @property
+    def down(self) -> QuantizedArray:
+        return self._packed(DOWN)
+
+    @property
+    def _biases(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        return self._parameters["gate_up_proj_bias"], self._parameters["down_proj_bias"]
+
+    def forward(
+        self, x: torch.Tensor, indices: torch.Tensor, routing_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """``[T, K]`` from `x` ``[T, K]``, and `indices` and `routing_weights` ``[T, topk]``."""
+        x, widens = narrowed(x)
+        weights = self.gate_up, self.down
+        y = moe(x, indices, routing_weights, *weights, *self._biases, **self._options_for(x))
+        return y.float() if widens else y
+
+    def extra_repr(self) -> str:
+        weights = f"gate_up={self._describe(GATE_UP)}, down={self._describe(DOWN)}"
+        return weights + self._describe_options()
+
+
+class BatchedExperts(Experts):
+    """Llama 4's call: every token for each expert in turn, times a routing weight that may be 0."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        experts = torch.arange(len(x), device=x.device) // (len(x) // self.num_experts)
+        # With no biases a row of zeros gives zeros, so its expert's weights need not be read.
+        indices = experts.where(x.any(dim=-1), -1)[:, None]
+        return super().forward(x, indices, x.new_ones(indices.shape))
+
+
+def _meta_token(weight: QuantizedArray) -> torch.Tensor:
+    return torch.empty((1, weight.shape[-1]), dtype=torch.bfloat16, device="meta")
