@@ -131,7 +131,7 @@ def test_the_operator_runs_the_kernels(backend):
 
 @pytest.mark.parametrize(
     "arithmetic",
-    ["q + 1", "2 * q", "-q", "abs(q)", "x - q", "q / x", "x < q", "x += q", "np.exp(q)", "q @ q"],
+    ["q + 1", "2 * q", "-q", "abs(q)", "x - q", "q / x", "x < q", "x += q", "np.exp(q)"],
 )
 def test_other_arithmetic_points_to_dequantize(arithmetic):
     x = normal((32, 32))

@@ -40,6 +40,11 @@ def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def narrow_dtype(dtype: DType) -> DType:
+    """The 16-bit type in which values of `dtype` are multiplied."""
+    return BFLOAT16 if dtype == FLOAT32 else dtype
+
+
 def device_name(device: int) -> str:
     return "the host" if device == HOST else f"GPU {device}"
 

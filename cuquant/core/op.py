@@ -92,13 +92,15 @@ class Op:
     plan: Callable[..., None]
     quantizes: bool = False  # its first results are the parts of a QuantizedArray
     gradient: Rule | None = None
+    variant: str = ""  # tells apart other ops that one public function calls
 
     def __post_init__(self) -> None:
         OPS[self.key] = self
 
     @property
     def key(self) -> str:
-        return f"{self.name}+quantize" if self.quantizes else self.name
+        variant = "quantize" if self.quantizes else self.variant
+        return f"{self.name}+{variant}" if variant else self.name
 
     def mutated_slots(self, operands: Sequence[Any]) -> list[int]:
         return [

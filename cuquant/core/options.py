@@ -50,6 +50,7 @@ class Product(NamedTuple):
     transpose: bool
     dtype: DType | None  # of the result; None is that of x
     weight: Scheme
+    batch_invariant: bool = False
 
     def outputs_and_inputs(self, weight: Shape) -> tuple[int, int]:
         rows, depth = weight[-2:]
@@ -68,3 +69,5 @@ class ExpertLayer(NamedTuple):
     activation: Activation
     gate_up: Scheme
     down: Scheme
+    inputs: Recipe | None = None  # for the hidden values, and x unless it is quantized already
+    batch_invariant: bool = False

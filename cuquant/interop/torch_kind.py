@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from cuquant.core.arrays import FLOAT32, VALUE_DTYPES, Array
+from cuquant.core.arrays import BFLOAT16, Array
 from cuquant.core.compiling import is_compiling
 from cuquant.core.op import Op
 from cuquant.interop import gradients
@@ -78,9 +78,9 @@ def _remedy(tensor: Array) -> str | None:
 
 
 def _autocast(op: Op, operands: tuple[Array, ...]) -> tuple[Array, ...]:
-    """Narrow a float32 `x` for the matmuls, which take only 16 bits, as torch does for its own."""
-    x, accepted = operands[0], op.operands[0].dtypes
-    if FLOAT32 in accepted or accepted[0] not in VALUE_DTYPES or x.is_meta:
+    """Narrow a float32 `x` for the matmuls, which prefer 16 bits, as torch does for its own."""
+    x = operands[0]
+    if op.operands[0].dtypes[0].num != BFLOAT16.num or x.is_meta:
         return operands
     if not torch.is_autocast_enabled(x.device.type):
         return operands

@@ -57,6 +57,14 @@ def _new_quantizer(function: str, format: str, /, **options: Any) -> Quantizer:
 _cached_quantizer = lru_cache(maxsize=256, typed=True)(_new_quantizer)
 
 
+def check_storable(recipe: Recipe) -> None:
+    if recipe.qmin < -128 or recipe.qmax > 127:
+        raise ValueError(
+            f"qmin and qmax must be within -128..127 to be stored, not {recipe.qmin} and "
+            f"{recipe.qmax}; fake_quantize takes wider ranges"
+        )
+
+
 class Quantizing:
     """`op` with a quantizer on its first result, which has the first operand's dtype.
 
@@ -98,11 +106,7 @@ class Quantizing:
         own, recipe = options
         values, *others = self._plain.results(own, *specs[: self._count])
         assert values is not None
-        if recipe.qmin < -128 or recipe.qmax > 127:
-            raise ValueError(
-                f"qmin and qmax must be within -128..127 to be stored, not {recipe.qmin} and "
-                f"{recipe.qmax}; fake_quantize takes wider ranges"
-            )
+        check_storable(recipe)
         _, _, groups, _, _ = specs[self._count :]
         return (*recipe.scheme.parts(values.shape, groups, values.dtype), *others)
 

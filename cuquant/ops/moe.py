@@ -1,16 +1,27 @@
 """Mixtures of experts with quantized weights: the grouped product, and the whole layer."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from cuquant.core.arrays import FLOAT32, INT32, INT64, UINT32, Array, Shape, Spec
+from cuquant.core import checks
+from cuquant.core.arrays import FLOAT32, INT32, INT64, UINT32, Array, Shape, Spec, narrow_dtype
 from cuquant.core.formats import Scheme
 from cuquant.core.op import Gradients, Op, Operand, Request, Rule
 from cuquant.core.options import ExpertLayer, Product
 from cuquant.cuda.matmul import experts as gpu
 from cuquant.interop import call, call_one
-from cuquant.ops.activation_ops import Backward, gated_by_name
+from cuquant.ops.activation_ops import Backward, Forward, gated_by_name
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
+from cuquant.ops.fusion import AnyQuantizer, check_storable
+from cuquant.ops.inputs import (
+    X_TO_QUANTIZE,
+    FromCodes,
+    WithInputs,
+    along_last_axis,
+    input_quantizer,
+)
+from cuquant.ops.quantization import FAKE_QUANTIZE
 from cuquant.ops.weights import (
     WEIGHT,
     WEIGHT_NAMES,
@@ -24,6 +35,7 @@ from cuquant.ops.weights import (
     weight_shape,
 )
 from cuquant.quantized.array import QuantizedArray
+from cuquant.quantized.quantizer import QUANTIZER_OPERANDS
 from cuquant.reference import moe as host
 
 MOST_EXPERTS = 1024
@@ -94,6 +106,8 @@ def _layer(
         raise ValueError(
             f"interleave must be 0 or divide the hidden width, {hidden}, not {interleave}"
         )
+    if layer.inputs:
+        check_storable(layer.inputs)
     return (x,)
 
 
@@ -104,8 +118,9 @@ def _grouped_gradient(
     found = {}
     if x := wanted.get("x"):
         is_shared = len(x.shape) == 2  # by a token's slots, whose sum is then rounded once
-        backward = Product(not options.transpose, FLOAT32 if is_shared else None, options.weight)
-        narrow = framework.astype(grad, x.dtype)
+        dtype = FLOAT32 if is_shared else x.dtype
+        backward = Product(not options.transpose, dtype, options.weight, options.batch_invariant)
+        narrow = framework.astype(grad, narrow_dtype(x.dtype))
         slots = call_one(MOE_LINEAR, backward, (narrow, indices, *weight, None), None)
         found["x"] = framework.sum(slots, 1) if is_shared else slots
     if bias := wanted.get("bias"):
@@ -117,7 +132,7 @@ def _layer_gradient(
     request: Request,
     layer: ExpertLayer,
     grad: Array,
-    x: Array,
+    x: Array | QuantizedArray,
     indices: Array,
     routing_weights: Array,
     *operands: Array,
@@ -128,10 +143,11 @@ def _layer_gradient(
     `row_scale`, it gets its gradient with no second down product, but for the bias's share.
     """
     framework, wanted = request
+    dtype = narrow_dtype(framework.spec(grad).dtype)
     gate_up, down, gate_up_bias, down_bias = _two_weights(operands)
 
     def backward_through(scheme: Scheme, weight: Sequence[Array], rows: Array) -> Array:
-        options = Product(True, FLOAT32, scheme)
+        options = Product(True, FLOAT32, scheme, layer.batch_invariant)
         return call_one(MOE_LINEAR, options, (rows, indices, *weight, None), None)
 
     found = {}
@@ -142,13 +158,21 @@ def _layer_gradient(
     if wanted.keys() == found.keys():
         return found
 
-    forward = Product(False, None, layer.gate_up)
-    both_sides = call_one(MOE_LINEAR, forward, (x, indices, *gate_up, gate_up_bias), None)
+    forward = Product(False, dtype, layer.gate_up, layer.batch_invariant)
+    both_sides = _WITH_INPUTS.with_recipe(
+        forward, x, (indices, *gate_up, gate_up_bias), layer.inputs
+    )
+    hidden_grad = backward_through(layer.down, down, framework.astype(grad, dtype))
     gate_up_grad, _, found["routing_weights"] = call(
         _ACTIVATION_BACKWARD,
         layer.activation._replace(return_scale_grad=True),
-        (both_sides, backward_through(layer.down, down, grad), routing_weights),
+        (both_sides, hidden_grad, routing_weights),
     )
+    if "routing_weights" in wanted and layer.inputs:  # they scaled the hidden values as quantized
+        hidden = call_one(_ACTIVATION, layer.activation, (both_sides, None), None)
+        no_arrays = (None,) * len(QUANTIZER_OPERANDS)
+        hidden = call_one(FAKE_QUANTIZE, layer.inputs, (hidden, *no_arrays), None)
+        found["routing_weights"] = framework.sum(hidden_grad * hidden, 2)
     if "routing_weights" in wanted and down_bias is not None:
         bias_share = call_one(DOT_BY_EXPERT, None, (grad, indices, down_bias), None)
         found["routing_weights"] = found["routing_weights"] + bias_share
@@ -163,6 +187,7 @@ def _layer_gradient(
 
 _INDICES = Operand("indices", (INT64, INT32, UINT32), alignment=1)
 _ACTIVATION_BACKWARD = Backward("moe_backward").op
+_ACTIVATION = Forward("moe_activation", _ACTIVATION_BACKWARD).op
 
 MOE_LINEAR = Op(
     "moe_linear",
@@ -190,14 +215,22 @@ MOE = Op(
     gradient=Rule(_layer_gradient),
 )
 
+_WITH_INPUTS = WithInputs(MOE_LINEAR)
+_MOE_OF_CODES = FromCodes(MOE)
+_QUANTIZING_MOE = replace(
+    MOE, operands=(X_TO_QUANTIZE, *MOE.operands[1:]), variant="quantize_inputs"
+)
+
 
 def moe_linear(
-    x: Array,
+    x: Array | QuantizedArray,
     indices: Array,
     weight: QuantizedArray,
     bias: Array | None = None,
     *,
     transpose: bool = False,
+    quantize_inputs: AnyQuantizer | None = None,
+    batch_invariant: bool = False,
     dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
@@ -205,7 +238,7 @@ def moe_linear(
 
     Parameters
     ----------
-    x : array of bfloat16 or float16, ``[T, K]`` or ``[T, topk, K]``
+    x : array of bfloat16 or float16, or QuantizedArray, ``[T, K]`` or ``[T, topk, K]``
         One row for all of a token's slots, or a row for each.
     indices : array of int32, uint32 or int64, ``[T, topk]``
         An index outside ``0..E-1`` gives a row of zeros, without bias.
@@ -216,8 +249,13 @@ def moe_linear(
     transpose : bool
         Multiply by ``W[e]`` and not its transpose, so that N and K change places in `x`, `bias`
         and the result: the gradient through packed weights.
+    quantize_inputs : str, Quantizer or DelayedScaling, optional
+        Multiply ``quantize(x, quantize_inputs)``, with a straight-through gradient.
+    batch_invariant : bool
+        Give a token the same bits whatever the other tokens, at some cost in speed.
     dtype : dtype, optional
-        That of `x`, or float32. Sums and bias are float32, and are rounded once.
+        That of `x`, or float32; with quantized inputs, any of the three. Sums and bias are
+        float32, and are rounded once.
     out : array, optional
         Filled and returned.
 
@@ -226,12 +264,14 @@ def moe_linear(
     array ``[T, topk, N]``
     """
     parts = weight_parts("moe_linear", "weight", weight)
-    options = product_options("moe_linear", transpose, dtype, weight._scheme)
-    return call_one(MOE_LINEAR, options, (x, indices, *parts, bias), out)
+    options = product_options("moe_linear", transpose, dtype, weight._scheme, batch_invariant)
+    if quantize_inputs is None and not isinstance(x, QuantizedArray):
+        return call_one(MOE_LINEAR, options, (x, indices, *parts, bias), out)
+    return _WITH_INPUTS(options, x, (indices, *parts, bias), quantize_inputs, out)
 
 
 def moe(
-    x: Array,
+    x: Array | QuantizedArray,
     indices: Array,
     routing_weights: Array,
     gate_up: QuantizedArray,
@@ -242,17 +282,19 @@ def moe(
     activation: str = "swiglu",
     interleave: int = 0,
     activation_options: Mapping[str, Any] | None = None,
+    quantize_inputs: AnyQuantizer | None = None,
+    batch_invariant: bool = False,
     out: Array | None = None,
 ) -> Array:
     """An expert layer: the weighted sum of each token's experts, which are gated MLPs.
 
-    The `gate_up` product is rounded to the dtype of `x`, and so is the activation of it. The `down`
-    product stays in float32, and slots are summed in float32, in order. The defaults are the layer
-    of Qwen, Mixtral and DeepSeek.
+    The `gate_up` product is rounded to the dtype of `x`, or to bfloat16 if that is float32, and so
+    is the activation of it. The `down` product stays in float32, and slots are summed in float32,
+    in order. The defaults are the layer of Qwen, Mixtral and DeepSeek.
 
     Parameters
     ----------
-    x : array of bfloat16 or float16, ``[T, K]``
+    x : array of bfloat16 or float16, or QuantizedArray, ``[T, K]``
     indices : array of int32, uint32 or int64, ``[T, topk]``
         A slot whose index is outside ``0..E-1`` adds nothing, whatever its routing weight.
     routing_weights : array ``[T, topk]``
@@ -268,6 +310,11 @@ def moe(
     activation_options : mapping, optional
         The activation's own keywords: `approximate` for `geglu`, and `limit`, `alpha` and
         `linear_offset` for `clamped_swiglu`.
+    quantize_inputs : str or Quantizer, optional
+        Quantizes the hidden values, and `x` unless it is quantized already, with straight-through
+        gradients. Its scales must lie within a row, and it must round to nearest.
+    batch_invariant : bool
+        Give a token the same bits whatever the other tokens and their routing.
     out : array, optional
         Filled and returned.
 
@@ -277,5 +324,14 @@ def moe(
     """
     weights = (*weight_parts("moe", "gate_up", gate_up), *weight_parts("moe", "down", down))
     gate = gated_by_name("moe", activation, interleave, activation_options)
+    op, recipe = MOE, None
+    if quantize_inputs is not None:
+        quantizer = input_quantizer("moe", quantize_inputs, 2, "an expert layer")
+        op, recipe = _QUANTIZING_MOE, along_last_axis(quantizer._recipe)
+    if batch_invariant is not False:
+        batch_invariant = checks.flag("moe", "batch_invariant", batch_invariant)
+    layer = ExpertLayer(gate, gate_up._scheme, down._scheme, recipe, batch_invariant)
     operands = (x, indices, routing_weights, *weights, gate_up_bias, down_bias)
-    return call_one(MOE, ExpertLayer(gate, gate_up._scheme, down._scheme), operands, out)
+    if isinstance(x, QuantizedArray):
+        return _MOE_OF_CODES(layer, x, operands[1:], out)
+    return call_one(op, layer, operands, out)

@@ -42,11 +42,16 @@ def bias_operand(name: str) -> Operand:
     return Operand(name, optional=True, alignment=1)
 
 
-def product_options(function: str, transpose: Any, dtype: Any, weight: Scheme) -> Product:
+def product_options(
+    function: str, transpose: Any, dtype: Any, weight: Scheme, batch_invariant: Any = False
+) -> Product:
+    if transpose is False and dtype is None and batch_invariant is False:
+        return Product(False, None, weight, False)
     return Product(
         checks.flag(function, "transpose", transpose),
         None if dtype is None else checks.value_dtype(function, dtype),
         weight,
+        checks.flag(function, "batch_invariant", batch_invariant),
     )
 
 

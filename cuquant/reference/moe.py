@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, FLOAT64
+from cuquant.core.arrays import FLOAT32, FLOAT64, narrow_dtype
 from cuquant.core.options import ExpertLayer, Product
 from cuquant.reference import activations
 from cuquant.reference.elements import round_once
-from cuquant.reference.matmul import TILE_TOKENS, Rows, Weight, multiply, spans
+from cuquant.reference.matmul import TILE_TOKENS, Input, Packed, Rows, multiply, quantized, spans
 from cuquant.reference.slabs import SLAB_VALUES, LazyResults
 
 LAYER_BYTES = 2**25  # of what passes between a layer's steps. Each slab decodes the weights anew
@@ -31,54 +31,64 @@ def rows_within(budget: int, row_size: int) -> int:
 
 
 def _grouped_product(
-    x: np.ndarray,
+    options: Product,
+    x: Input,
     indices: np.ndarray,
-    weight: Weight,
+    weight: Packed,
     bias: np.ndarray | None,
-    transpose: bool,
     y: np.ndarray,
 ) -> None:
     y[...] = 0
     for expert, pairs in pairs_by_expert(indices, weight.shape[0], TILE_TOKENS):
         own_bias = None if bias is None else bias[expert]
-        multiply(x, pairs[: x.ndim - 1], weight.expert(expert), own_bias, transpose, y, pairs)
+        multiply(options, x, pairs[: len(x.shape) - 1], weight.expert(expert), own_bias, y, pairs)
 
 
 def moe_linear(
-    options: Product, x: np.ndarray, indices: np.ndarray, *operands: Any
+    options: Product, x: Input, indices: np.ndarray, *operands: Any
 ) -> tuple[LazyResults]:
     *parts, bias = operands
-    weight = Weight(options.weight, *parts)
-    return (LazyResults(1, partial(_grouped_product, x, indices, weight, bias, options.transpose)),)
+    weight = Packed(options.weight, *parts)
+    return (LazyResults(1, partial(_grouped_product, options, x, indices, weight, bias)),)
 
 
 def moe(
-    layer: ExpertLayer, x: np.ndarray, indices: np.ndarray, routing: np.ndarray, *operands: Any
+    layer: ExpertLayer, x: Input, indices: np.ndarray, routing: np.ndarray, *operands: Any
 ) -> tuple[LazyResults]:
     *parts, gate_up_bias, down_bias = operands
-    gate_up, down = Weight(layer.gate_up, *parts[:4]), Weight(layer.down, *parts[4:])
+    gate_up, down = Packed(layer.gate_up, *parts[:4]), Packed(layer.down, *parts[4:])
     (experts, depth, width), slots = down.shape, indices.shape[1]
+    dtype = narrow_dtype(x.dtype)
 
-    def write_slab(x: np.ndarray, indices: np.ndarray, routing: np.ndarray, y: np.ndarray) -> None:
-        both_sides = np.empty((*indices.shape, 2 * width), x.dtype)
-        _grouped_product(x, indices, gate_up, gate_up_bias, False, both_sides)
+    def multiply_by(
+        weight: Packed, bias: Any, x: Input, indices: np.ndarray, y: np.ndarray
+    ) -> None:
+        if layer.inputs and isinstance(x, np.ndarray):
+            x = quantized(layer.inputs, x)
+        options = Product(False, None, weight.scheme, layer.batch_invariant)
+        _grouped_product(options, x, indices, weight, bias, y)
 
-        hidden = np.empty((*indices.shape, width), x.dtype)
-        for tokens in spans(len(x), rows_within(SLAB_VALUES, slots * 2 * width)):
+    def write_slab(x: Input, indices: np.ndarray, routing: np.ndarray, y: np.ndarray) -> None:
+        both_sides = np.empty((*indices.shape, 2 * width), dtype)
+        multiply_by(gate_up, gate_up_bias, x, indices, both_sides)
+
+        hidden = np.empty((*indices.shape, width), dtype)
+        for tokens in spans(len(y), rows_within(SLAB_VALUES, slots * 2 * width)):
             (activated,) = activations.forward(layer.activation, both_sides[tokens], None)
             activated.write(hidden[tokens])
 
         products = np.empty((*indices.shape, depth), FLOAT32)
-        _grouped_product(hidden, indices, down, down_bias, False, products)
+        multiply_by(down, down_bias, hidden, indices, products)
 
         factors = np.where((indices >= 0) & (indices < experts), routing.astype(FLOAT64), 0)
-        for tokens in spans(len(x), rows_within(SLAB_VALUES, slots * depth)):
+        for tokens in spans(len(y), rows_within(SLAB_VALUES, slots * depth)):
             sums = (products[tokens] * factors[tokens, :, None]).sum(axis=1)
             y[tokens] = round_once(sums, y.dtype)
 
     def write(y: np.ndarray) -> None:
-        token_bytes = slots * (3 * width * x.itemsize + depth * FLOAT32.itemsize)
-        for tokens in spans(len(x), rows_within(LAYER_BYTES, token_bytes)):
-            write_slab(x[tokens], indices[tokens], routing[tokens], y[tokens])
+        token_bytes = slots * (3 * width * dtype.itemsize + depth * FLOAT32.itemsize)
+        for tokens in spans(len(y), rows_within(LAYER_BYTES, token_bytes)):
+            rows = x[tokens] if isinstance(x, np.ndarray) else x.rows(tokens)
+            write_slab(rows, indices[tokens], routing[tokens], y[tokens])
 
     return (LazyResults(1, write),)

@@ -39,11 +39,11 @@ SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 class Operands(NamedTuple):
     """A quantizer's arrays."""
 
-    scale: np.ndarray | None
-    seed: np.ndarray | None
-    groups: np.ndarray | None
-    delayed_multiplier: np.ndarray | None
-    history: np.ndarray | None
+    scale: np.ndarray | None = None
+    seed: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    delayed_multiplier: np.ndarray | None = None
+    history: np.ndarray | None = None
 
 
 class Scaled(NamedTuple):

@@ -5,6 +5,7 @@ import numpy as np
 from cuquant.core.arrays import ceil_div
 from cuquant.core.options import Product
 from cuquant.cuda.matmul import choice
+from cuquant.cuda.matmul.inputs import QuantizedInput, widened
 from cuquant.cuda.matmul.launches import (
     TokenTiles,
     any_floats,
@@ -21,7 +22,7 @@ from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
 def linear(
     plan: Plan,
     options: Product,
-    x: Buffer,
+    x: Buffer | QuantizedInput,
     data: Buffer,
     scales: Buffer,
     tensor_scale: Buffer | None,
@@ -31,6 +32,7 @@ def linear(
 ) -> None:
     if not y.size:
         return None
+    x = widened(plan, x)
     parts = data, scales, tensor_scale, zero_points
     weights = Weights(options.weight, *parts, bias, options.transpose)
     problem = weights.problem(matrix_of(x)[0], x.dtype)

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div
+from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div, narrow_dtype
 from cuquant.core.formulas import Activation
 from cuquant.core.options import ExpertLayer, Product
 from cuquant.cuda import activations
 from cuquant.cuda.drivers import VECTOR
 from cuquant.cuda.matmul import choice
+from cuquant.cuda.matmul.inputs import QuantizedInput, quantized, widened
 from cuquant.cuda.matmul.launches import (
     THREADS,
     TokenTiles,
@@ -53,7 +54,10 @@ class _Router:
     def has_sorted(self) -> bool:
         return self._width is not None
 
-    def multiply(self, x: Buffer, weights: Weights, epilogue: Struct, *, is_last: bool) -> None:
+    def multiply(
+        self, x: Buffer | QuantizedInput, weights: Weights, epilogue: Struct, *, is_last: bool
+    ) -> None:
+        x = widened(self._plan, x)
         problem = weights.problem(self._pairs, x.dtype)
         tiling = choice.choose(self._plan.device, problem, self._width)
         slots = self._slots if len(x.shape) == 2 else 1  # that share a row of x
@@ -122,7 +126,7 @@ class _Router:
 def moe_linear(
     plan: Plan,
     options: Product,
-    x: Buffer,
+    x: Buffer | QuantizedInput,
     indices: Buffer,
     data: Buffer,
     scales: Buffer,
@@ -139,17 +143,22 @@ def moe_linear(
 
 
 def _gated_product(
-    plan: Plan, router: _Router, gate: Activation, x: Buffer, weights: Weights, hidden: Buffer
+    plan: Plan,
+    router: _Router,
+    gate: Activation,
+    x: Buffer | QuantizedInput,
+    weights: Weights,
+    hidden: Buffer,
 ) -> None:
     # The streamed kernel counts the chunks between the two halves in 32 bits.
     joins_halves = gate.interleave == 0 and weights.rows * weights.row_bytes < 2**30 * CHUNK_BYTES
     if gate.interleave == 1 or joins_halves:
         function = activations.gate_of(gate)
-        epilogue = struct("StoreGated", x.dtype, function, y=hidden, gate=function)
+        epilogue = struct("StoreGated", hidden.dtype, function, y=hidden, gate=function)
         router.multiply(x, replace(weights, halves_in_turn=joins_halves), epilogue, is_last=False)
     else:
         # The two sides of such a gate end up in different threads, or different blocks.
-        both = plan.scratch((*hidden.shape[:-1], weights.rows), x.dtype)
+        both = plan.scratch((*hidden.shape[:-1], weights.rows), hidden.dtype)
         router.multiply(x, weights, store_product(both), is_last=False)
         activations.forward(plan, gate, both, None, hidden)
 
@@ -157,7 +166,7 @@ def _gated_product(
 def moe(
     plan: Plan,
     layer: ExpertLayer,
-    x: Buffer,
+    x: Buffer | QuantizedInput,
     indices: Buffer,
     routing_weights: Buffer,
     gate_up: Buffer,
@@ -176,19 +185,22 @@ def moe(
         return
     experts, both_sides, _ = gate_up.shape
     router = _Router(plan, indices, experts)
-    hidden = plan.scratch((*indices.shape, both_sides // 2), x.dtype)
+    hidden = plan.scratch((*indices.shape, both_sides // 2), narrow_dtype(x.dtype))
     second = Weights(layer.down, down, down_scales, down_tensor_scale, down_zero_points, down_bias)
     if hidden.size:
         parts = gate_up, gate_up_scales, gate_up_tensor_scale, gate_up_zero_points
         first = Weights(layer.gate_up, *parts, gate_up_bias)
+        if layer.inputs and isinstance(x, Buffer):
+            x = quantized(plan, layer.inputs, x)
         _gated_product(plan, router, layer.activation, x, first, hidden)
+    rows = quantized(plan, layer.inputs, hidden) if layer.inputs and hidden.size else hidden
     tokens, slots = indices.shape
     # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.
     are_few = slots <= _SUMMED_SLOTS and (tokens == 1 or 4 * indices.size <= experts)
     if are_few and hidden.size and not router.has_sorted:
-        _down_and_sum(plan, router, hidden, second, routing_weights, y)
+        _down_and_sum(plan, router, widened(plan, rows), second, routing_weights, y)
     else:
-        _down_then_sum(plan, router, hidden, second, routing_weights, y)
+        _down_then_sum(plan, router, rows, second, routing_weights, y)
 
 
 def _down_and_sum(
@@ -214,7 +226,12 @@ def _down_and_sum(
 
 
 def _down_then_sum(
-    plan: Plan, router: _Router, hidden: Buffer, down: Weights, routing_weights: Buffer, y: Buffer
+    plan: Plan,
+    router: _Router,
+    hidden: Buffer | QuantizedInput,
+    down: Weights,
+    routing_weights: Buffer,
+    y: Buffer,
 ) -> None:
     products = plan.scratch((*routing_weights.shape, down.rows), FLOAT32)
     if products.size:
