@@ -16,10 +16,10 @@ from bench import call_cost, harness
 from bench.cases import all_cases
 from cuquant.cuda.sources import digest
 
-PACKAGES = r"cupy.*|torch|torchao|bitsandbytes|humming.kernels|liger.kernel"
+PACKAGES = r"cupy.*|torch|torchao|bitsandbytes|humming.kernels|sgl.deep.gemm|liger.kernel"
 WARMING_THREADS = 8
 WARMING_PROCESSES = 13
-COMPILING_PEERS = "compile|humming"
+COMPILING_PEERS = "compile|humming|DeepGEMM"
 
 
 def describe_run(commit: str | None) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 
-from bench.weights import KINDS
+from bench.weights import INPUT_KINDS, KINDS
 from cuquant.cuda.matmul import choice, cost
 from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import Tiled, candidates, tile_count, with_splits
@@ -33,30 +33,33 @@ LAYERS = [
 LEFT_OUT = LAYERS[2::3]
 TOKENS = (16, 32, 64, 96, 128, 256, 512, 1024, 4096)
 WEIGHTS = ("mxfp4", "nvfp4", "int4", "nf4", "fp8 rows", "fp8 tiles")
-PROBLEM_COLUMNS = ("weight", "rows", "depth", "transpose", "tokens")
+PAIRS = (("fp8 rows", "fp8 rows"), ("fp8 rows", "mxfp4"), ("fp8 by 128", "fp8 tiles"))
+LONG_MICROSECONDS, LONG_WEIGHT = 150, 3  # such products are few, and cost users the most
+PROBLEM_COLUMNS = ("inputs", "weight", "rows", "depth", "transpose", "tokens")
 TILING_COLUMNS = ("tile_tokens", "groups", "tiles", "splits")
 
-Key = tuple[str, int, int, int, int]  # as PROBLEM_COLUMNS
+Key = tuple[str, str, int, int, int, int]  # as PROBLEM_COLUMNS
 Timings = dict[Key, dict[Tiled, float]]
 
 
 def problem_of(key: Key) -> Problem:
-    weight, rows, depth, transpose, tokens = key
+    inputs, weight, rows, depth, transpose, tokens = key
     sides = (depth, rows) if transpose else (rows, depth)
     kind = KINDS[weight]
     if transpose and not kind.span:  # the scales of rows then go on the weights
         kind = kind._replace(span=LONGEST_SPAN)
-    return Problem(kind, tokens, *sides, bool(transpose))
+    return Problem(kind, tokens, *sides, bool(transpose), inputs=INPUT_KINDS.get(inputs))
 
 
 def keys() -> Iterator[Key]:
-    """mxfp4 meets every shape, and the other weights take turns."""
+    """mxfp4 meets every shape, and the other weights and the 8-bit inputs take turns."""
     for layer_number, layer in enumerate(LAYERS):
         for token_number, tokens in enumerate(TOKENS):
             turn = layer_number + token_number
-            others = WEIGHTS[1 + turn % 5], WEIGHTS[1 + (turn + 2) % 5]
-            yield from ((weight, *layer, 0, tokens) for weight in (WEIGHTS[0], *others))
-            yield (WEIGHTS[turn % 6], *layer, 1, tokens)
+            yield ("", WEIGHTS[0], *layer, 0, tokens)
+            yield ("", WEIGHTS[1 + turn % 5], *layer, 0, tokens)
+            yield ("", WEIGHTS[turn % 6], *layer, 1, tokens)
+            yield (*PAIRS[turn % 3], *layer, 0, tokens)
 
 
 def plausible(problem: Problem) -> list[Tiled]:
@@ -90,9 +93,9 @@ def read() -> Timings:
     timings: Timings = defaultdict(dict)
     with DATA.open(newline="") as file:
         _, *rows = csv.reader(file)
-    for weight, *numbers, time in rows:
+    for inputs, weight, *numbers, time in rows:
         rows_of_w, depth, transpose, tokens, *shape, splits = map(int, numbers)
-        key = weight, rows_of_w, depth, transpose, tokens
+        key = inputs, weight, rows_of_w, depth, transpose, tokens
         for tiling in candidates(H100, problem_of(key)):
             if list(columns_of(tiling)[:-1]) == shape:
                 timings[key][replace(tiling, splits=splits)] = float(time)
@@ -109,6 +112,7 @@ def fit(timings: Timings) -> cost.Rates:
             problem, measured = problem_of(key), np.array(list(times.values()))
             estimates = [cost.estimate(H100, problem, tiling, rates) for tiling in times]
             errors, weights = np.log(estimates / measured / 1000), (measured.min() / measured) ** 3
+            weights *= LONG_WEIGHT if measured.min() > LONG_MICROSECONDS else 1
             shared = np.average(errors, weights=weights)
             found += [*(weights * (errors - shared)), 0.3 * shared]
         return np.array(found)
@@ -134,7 +138,7 @@ def losses(timings: Timings, rates: cost.Rates) -> dict[Key, float]:
 
 def report(title: str, found: dict[Key, float]) -> None:
     for part, is_left_out in (("fitted", False), ("left out", True)):
-        own = {key: loss for key, loss in found.items() if (key[1:3] in LEFT_OUT) == is_left_out}
+        own = {key: loss for key, loss in found.items() if (key[2:4] in LEFT_OUT) == is_left_out}
         worst = max(own, key=own.__getitem__)
         print(
             f"{title}, {len(own)} products on layers {part}: "
@@ -149,7 +153,7 @@ def main() -> None:
         measure()
     timings = read()
     report("The rates in cost.py", losses(timings, cost.FITTED))
-    rates = fit({key: times for key, times in timings.items() if key[1:3] not in LEFT_OUT})
+    rates = fit({key: times for key, times in timings.items() if key[2:4] not in LEFT_OUT})
     report("A new fit", losses(timings, rates))
     print(rates)
 

@@ -32,7 +32,7 @@ def dense_weight(weight: cq.QuantizedArray, like: Any) -> Any:
     return torch.from_dlpack(cq.dequantize(weight.map(cupy.from_dlpack), like.dtype))
 
 
-def humming_layer(name: str, weight: cq.QuantizedArray, bias: Any) -> Any:
+def humming_layer(name: str, weight: cq.QuantizedArray, bias: Any, input_config: Any = None) -> Any:
     """Padded as vLLM pads it."""
     from humming.layer import HummingLayer
 
@@ -41,6 +41,7 @@ def humming_layer(name: str, weight: cq.QuantizedArray, bias: Any) -> Any:
         shape_n=rows,
         shape_k=depth,
         weight_config=dict(HUMMING_CONFIGS[name]),
+        input_config=input_config,
         pad_n_to_multiple=256,
         pad_k_to_multiple=128,
         num_experts=experts[0] if experts else None,

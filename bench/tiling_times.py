@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 from unittest import mock
@@ -12,7 +13,7 @@ import cupy
 
 import cuquant as cq
 from bench.harness import normal
-from bench.weights import OPTIONS
+from bench.weights import OPTIONS, as_inputs
 from cuquant.cuda import timing
 from cuquant.cuda.matmul import choice
 from cuquant.interop import gpu_kind
@@ -32,25 +33,29 @@ def _weights(name: str, rows: int, depth: int) -> list[cq.QuantizedArray]:
 
 def _compile(key: Any, tiling: Any) -> None:
     """A small product has the same kernel."""
-    name, _, _, transpose, _ = key
+    inputs, name, _, _, transpose, _ = key
     _forced.tiling = tiling
-    x = normal((256, 1024))
-    cq.linear(x[:4], cq.quantize(normal((1024, 1024)), **OPTIONS[name]), transpose=bool(transpose))
+    x = as_inputs(inputs, normal((4, 1024)))
+    cq.linear(x, cq.quantize(normal((1024, 1024)), **OPTIONS[name]), transpose=bool(transpose))
 
 
 def times(trials: Mapping[Any, Sequence[Any]]) -> Iterator[tuple[Any, Any, float]]:
-    """Keys are a weight's name, its rows and depth, `transpose`, and the tokens."""
+    """Keys are those of fit_tilings.py."""
     uncached = gpu_kind.prepare.__wrapped__
     with mock.patch.object(choice, "choose", lambda *_: _forced.tiling):
-        kernels = {(key[0], key[3], each): key for key, own in trials.items() for each in own}
+        kernels = {
+            (*key[:2], key[4], replace(each, splits=1)): key
+            for key, own in trials.items()
+            for each in own
+        }
         with (
             mock.patch.object(gpu_kind, "prepare", uncached),
             ThreadPoolExecutor(COMPILING_THREADS) as pool,
         ):
             list(pool.map(_compile, kernels.values(), [tiling for *_, tiling in kernels]))
         for key, tilings in trials.items():
-            name, rows, depth, transpose, tokens = key
-            x = normal((tokens, rows if transpose else depth))
+            inputs, name, rows, depth, transpose, tokens = key
+            x = as_inputs(inputs, normal((tokens, rows if transpose else depth)))
             product = partial(cq.linear, x, transpose=bool(transpose))
             calls = [partial(product, weight) for weight in _weights(name, rows, depth)]
             for _forced.tiling in tilings:

@@ -8,7 +8,7 @@ import numpy as np
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16
 from cuquant.core.formats import E2M1, E4M3, INTEGER4, NF4
-from cuquant.cuda.matmul.problem import WeightKind
+from cuquant.cuda.matmul.problem import InputKind, WeightKind
 
 # The arguments of `quantize`, by the name that cases show.
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -19,6 +19,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "nf4": {"format": "nf4"},
     "fp8 rows": {"format": "fp8_e4m3", "block": "row"},
     "fp8 tiles": {"format": "fp8_e4m3", "block": (128, 128)},
+    "fp8 by 128": {"format": "fp8_e4m3", "block": 128},
     "fp8 tensor": {"format": "fp8_e4m3"},
     "mxfp8": {"format": "mxfp8"},
     "int8 rows": {"format": "int8", "block": "row"},
@@ -30,8 +31,9 @@ KINDS = {
     "int4": WeightKind(INTEGER4, 128, scale_bytes=2, has_zero_points=True),
     "nf4": WeightKind(NF4, 64, scale_bytes=4),
     "fp8 rows": WeightKind(E4M3, None, scale_bytes=4),
-    "fp8 tiles": WeightKind(E4M3, 128, scale_bytes=4),
+    "fp8 tiles": WeightKind(E4M3, 128, scale_bytes=4, is_in_squares=True),
 }
+INPUT_KINDS = {"fp8 rows": InputKind(E4M3, False), "fp8 by 128": InputKind(E4M3, True)}
 
 
 @cache
@@ -39,3 +41,8 @@ def bits_per_weight(name: str) -> float:
     """With its scales, in rows of a usual length."""
     values = np.zeros((128, 4096), BFLOAT16)
     return 8 * cq.quantize(values, **OPTIONS[name]).nbytes / values.size
+
+
+def as_inputs(name: str, x: Any) -> Any:
+    """`x` quantized as a weight of that name is. With no name, `x` itself."""
+    return cq.quantize(x, **OPTIONS[name]) if name else x

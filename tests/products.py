@@ -39,6 +39,28 @@ WEIGHTS = COMMON_WEIGHTS | {
     "mxfp8-e5m2": {"format": "mxfp8_e5m2"},
 }
 
+# Further ways to quantize, for the pairs below.
+_OTHER_OPTIONS = {
+    "fp8-128": {"format": "fp8_e4m3", "block": 128},
+    "fp8-tensor": {"format": "fp8_e4m3"},
+    "e5m2-row": {"format": "fp8_e5m2", "block": "row"},
+    "int8-tensor": {"format": "int8"},
+}
+# x and the weight, for each way in which the 8-bit tensor cores take them.
+FAST_PAIRS = [
+    ("fp8-row", "fp8-row"),
+    ("fp8-128", "fp8-tiles"),
+    ("fp8-row", "mxfp4"),
+    ("int8-row", "int8-row"),
+    ("fp8-row", "int4-zeros"),
+    ("fp8-128", "mxfp4"),
+    ("e5m2-row", "fp8-tiles"),
+    ("fp8-tensor", "e5m2-tensor"),
+    ("fp8-128", "fp8-128"),
+    ("fp8-128", "int4-row"),
+    ("int8-tensor", "int8-row"),
+]
+
 # Scale bytes that take one multiplication in either dtype, two, and float32.
 DIRECT, BOOSTED, WIDE = (116, 126), (120, 134), (60, 200)
 
@@ -52,7 +74,7 @@ def random_weight(*shape, scales=DIRECT, seed=1):
 
 
 def quantized(name, values):
-    options = dict(WEIGHTS[name])
+    options = dict((WEIGHTS | _OTHER_OPTIONS)[name])
     return cq.quantize(values.astype(options.pop("dtype", BFLOAT16)), **options)
 
 
@@ -169,13 +191,12 @@ def assert_gpu_product(y, x, weight, bias, transpose=False):
     assert not wrong.any(), f"{wrong.sum()} of {y.shape} wrong, first at {wrong.argmax()}"
 
 
-def tilings_for(device, name, transpose=False):
-    """Every tiling that the planner has for this weight."""
+def tilings_for(device, name, transpose=False, inputs=None, dtype=BFLOAT16, **options):
+    """Every tiling that the planner has for this weight, and perhaps this kind of quantized x."""
     array = Planner(device)
+    x = sketched_weight(array, inputs, 64, 32) if inputs else array((64, 32), dtype)
     with mock.patch.object(choice, "choose", wraps=choice.choose) as choose:
-        cq.linear(
-            array((64, 32), BFLOAT16), sketched_weight(array, name, 32, 32), transpose=transpose
-        )
+        cq.linear(x, sketched_weight(array, name, 32, 32), transpose=transpose, **options)
     return candidates(*choose.call_args.args)
 
 

@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 
 import cuquant as cq
-from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
 from cuquant.interop import call
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from tests.backends import BACKENDS
-from tests.products import WEIGHTS, sketched_weight
+from tests.products import FAST_PAIRS, WEIGHTS, sketched_weight
 
 THREADS = 8  # compiling takes most of the time
 
@@ -83,6 +83,17 @@ def products(array):
     for tokens, rows in [(8, 4001), (13, 6001)]:
         yield partial(cq.linear, array((tokens, 4128), BFLOAT16), weight(rows, 4128))
 
+    for tokens, (inputs, name) in zip(itertools.cycle((3, 13, 70, 300)), FAST_PAIRS):
+        x, indices = sketched_weight(array, inputs, tokens, 416), array((tokens, 2), INT32)
+        yield partial(cq.linear, x, sketched_weight(array, name, 200, 416))
+        yield partial(cq.moe_linear, x, indices, sketched_weight(array, name, 5, 45, 416))
+    yield partial(
+        cq.linear,
+        array((70, 416), FLOAT16),
+        sketched_weight(array, "mxfp4", 45, 416),
+        batch_invariant=True,
+    )
+
     for tokens in (1, 5, 20, 70, 600):
         gate_up, down, bias = weight(5, 192, 160), weight(5, 160, 96), array((5, 160), FLOAT32)
         x, indices = array((tokens, 160), BFLOAT16), array((tokens, 2), INT32)
@@ -107,7 +118,7 @@ def main():
     def array(shape, dtype):
         """Indices run from -1 to one past the last expert, and scale bytes over every value."""
         rng = np.random.default_rng(0)
-        ranges = {UINT8: (0, 256), INT32: (-1, 6)}
+        ranges = {UINT8: (0, 256), INT8: (-128, 128), INT32: (-1, 6)}
         values = rng.integers(*ranges[dtype], shape) if dtype in ranges else rng.normal(size=shape)
         return cupy.asarray(np.asarray(values).astype(dtype))
 

@@ -47,10 +47,10 @@ LAYERS = [
 
 
 def weights_in_turn(backend, turn):
-    """A GPU takes each common weight. The simulator, far slower, takes mxfp4 or another."""
-    names = list(WEIGHTS)
-    own = names[turn % len(names)]
-    return dict.fromkeys([*COMMON_WEIGHTS, own]) if backend.is_gpu else [own]
+    """The simulator takes one, and a GPU two common ones besides."""
+    names, common = list(WEIGHTS), 2 * list(COMMON_WEIGHTS)
+    own, first = names[turn % len(names)], 3 * turn % len(COMMON_WEIGHTS)
+    return dict.fromkeys([own, *common[first : first + 2]]) if backend.is_gpu else [own]
 
 
 @pytest.mark.parametrize(("transpose", "index"), TILINGS)

@@ -1,19 +1,22 @@
 """linear, with bias."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import cuquant as cq
-from bench import product_peers
-from bench.harness import Case, Peer, assert_close, normal
-from bench.weights import OPTIONS, bits_per_weight
+from bench import byte_peers, product_peers
+from bench.harness import Case, Peer, assert_close, eager, normal
+from bench.weights import OPTIONS, as_inputs, bits_per_weight
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
 TOKENS = (1, 16, 64, 256, 4096)
 SMALL, WIDE = (4096, 4096), (14336, 4096)
-_EIGHT_BITS: dict[tuple[int, int], tuple[float, ...]] = {SMALL: (7.8, 8.5, 12, 20.5, 188), WIDE: (21.5, 23, 27, 50, 645)}
+_EIGHT_BITS: dict[tuple[int, int], tuple[float, ...]] = {
+    SMALL: (7.8, 8.5, 12, 20.5, 188),
+    WIDE: (21.5, 23, 27, 50, 645),
+}
 # Microseconds for each of TOKENS, by weight and (N, K).
 TARGETS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     "mxfp4": {
@@ -29,6 +32,17 @@ TARGETS: dict[str, dict[tuple[int, int], tuple[float, ...]]] = {
     "fp8 tiles": _EIGHT_BITS,
     "int8 rows": _EIGHT_BITS,
 }
+_BYTES = {SMALL: (7.8, 8.5, 9, 11.5, 105), WIDE: (21.5, 23, 24.5, 31, 360)}
+# The same by inputs and weight, for an x that is quantized beforehand.
+PAIR_TARGETS: dict[tuple[str, str], Mapping[tuple[int, int], tuple[float | None, ...]]] = {
+    ("fp8 rows", "fp8 rows"): _BYTES,
+    ("fp8 by 128", "fp8 tiles"): _BYTES,
+    ("int8 rows", "int8 rows"): _BYTES,
+    ("fp8 rows", "mxfp4"): {SMALL: (5.4, 6.6, 9.5, 13.5, 125), WIDE: (13, 16, 18.5, 35, 430)},
+    ("fp8 rows", "int4"): {SMALL: (5.8, 7, 9.5, 14, 133), WIDE: (14, 17, 19, 36, 445)},
+    ("fp8 by 128", "mxfp4"): dict.fromkeys((SMALL, WIDE), (None,) * len(TOKENS)),
+}
+INVARIANT_WEIGHTS = ("mxfp4", "fp8 rows")
 # These are held to within 15% of a neighbour above.
 OTHER_WEIGHTS = ("int4 by 32", "mxfp8", "fp8 tensor")
 SWEPT_SHAPE = (5760, 2880)
@@ -65,31 +79,41 @@ def product(
     dtype: DType = BFLOAT16,
     transpose: bool = False,
     target: float | None = None,
+    inputs: str = "",
 ) -> Case:
     rows, depth = shape
-    inputs, outputs = (rows, depth) if transpose else (depth, rows)
+    width, outputs = (rows, depth) if transpose else (depth, rows)
 
     def operands() -> tuple[Any, ...]:
-        x, bias = normal((tokens, inputs), dtype), normal((outputs,), dtype)
+        x, bias = as_inputs(inputs, normal((tokens, width), dtype)), normal((outputs,), dtype)
         return x, random_weight(name, rows, depth), bias
 
     # cuBLAS takes the same time whatever the format that its weights came from.
     peers = {"cuBLAS": Peer(partial(product_peers.cublas, transpose))} if name == "mxfp4" else {}
-    if target:
+    if inputs:
+        peers = byte_peers.peers_of(inputs, name)
+    elif target:
         peers |= product_peers.humming_peers(name, product_peers.humming)
         peers |= product_peers.OWN_PEERS.get(name, {})
     return Case(
-        f"linear {name} {rows}x{depth} M={tokens}"
+        f"linear {inputs and inputs + ' x '}{name} {rows}x{depth} M={tokens}"
         + f" {dtype}" * (dtype != BFLOAT16)
         + " transposed" * transpose,
         operands,
         partial(cq.linear, transpose=transpose),
         partial(_check, transpose),
         nbytes=int(rows * depth * bits_per_weight(name) / 8) + tokens * (rows + depth) * 2,
-        flops=2 * tokens * rows * depth,
+        flops=tokens * rows * depth * (1 if inputs else 2),  # 8 bits take half the time
         target=target,
         peers=peers,
     )
+
+
+def invariant(name: str, tokens: int, shape: tuple[int, int]) -> Case:
+    case = product(name, tokens, shape)
+    peers = {"ordinary call": eager(cq.linear, on_cupy=True)}
+    call = partial(cq.linear, batch_invariant=True)
+    return replace(case, name=f"invariant {case.name}", call=call, peers=peers)
 
 
 def swept(tokens: int, shape: tuple[int, int]) -> Case:
@@ -107,6 +131,12 @@ def cases() -> Iterator[Case]:
             yield from (product(name, tokens, shape, transpose=True) for tokens in (256, 4096))
     for name in OTHER_WEIGHTS:
         yield from (product(name, tokens, shape) for shape in (SMALL, WIDE) for tokens in TOKENS)
+    for (inputs, name), bars in PAIR_TARGETS.items():
+        for shape, own in bars.items():
+            for tokens, target in zip(TOKENS, own, strict=True):
+                yield product(name, tokens, shape, target=target, inputs=inputs)
+    for name in INVARIANT_WEIGHTS:
+        yield from (invariant(name, tokens, shape) for shape in (SMALL, WIDE) for tokens in TOKENS)
     yield from (swept(tokens, SWEPT_SHAPE) for tokens in SWEPT_TOKENS)
     for layers in LAYERS.values():
         yield from (swept(tokens, shape) for shape in layers for tokens in TOKENS)

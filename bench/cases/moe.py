@@ -11,7 +11,7 @@ import cuquant as cq
 from bench import product_peers
 from bench.cases.matmul import check_rows, random_weight
 from bench.harness import Case, Peer, assert_close, normal
-from bench.weights import bits_per_weight
+from bench.weights import as_inputs, bits_per_weight
 from cuquant.core.arrays import FLOAT32, INT32, Array
 
 TOKENS = (1, 16, 256, 4096)
@@ -30,14 +30,21 @@ class Model(NamedTuple):
         scores = np.random.default_rng(0).random((tokens, self.experts))
         return np.argsort(scores)[:, : self.slots].astype(INT32)
 
-    def costs(self, name: str, tokens: int, rows: int) -> dict[str, Any]:
+    def costs(self, name: str, tokens: int, rows: int, on_bytes: bool = False) -> dict[str, Any]:
         used = len(np.unique(self.routing(tokens)))
         nbytes = int(used * rows * self.width * bits_per_weight(name) / 8) + 2 * tokens * self.width
-        return {"nbytes": nbytes, "flops": 2 * tokens * self.slots * rows * self.width}
+        products = tokens * self.slots * rows * self.width
+        return {"nbytes": nbytes, "flops": products * (1 if on_bytes else 2)}  # as if in bfloat16
 
 
 GPT_OSS = Model(experts=32, slots=4, width=2880, hidden=2880, targets=(16, 95, 145, 890))
 QWEN = Model(experts=128, slots=8, width=2048, hidden=768, targets=(7, 55, 92, 420))
+# For an x that is quantized beforehand.
+PAIR_TARGETS = [
+    (GPT_OSS, "fp8 rows", "mxfp4", (16, 92, 122, 640)),
+    (QWEN, "fp8 rows", "mxfp4", (7, 54, 84, 290)),
+    (QWEN, "fp8 by 128", "fp8 tiles", (11.5, 88, 141, 325)),
+]
 
 
 def _grouped_mm(x: Any, indices: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
@@ -56,24 +63,29 @@ def _check_product(y: Array, x: Array, indices: Array, weight: Any, bias: Array)
         check_rows(y[-1, slot], x[-1], cq.dequantize(weight[expert], FLOAT32).T, bias[expert])
 
 
-def product(model: Model, name: str, tokens: int, target: float | None = None) -> Case:
+def product(
+    model: Model, name: str, tokens: int, target: float | None = None, inputs: str = ""
+) -> Case:
     shape = model.experts, 2 * model.hidden, model.width
 
     def operands() -> tuple[Any, ...]:
-        routed = normal((tokens, model.width)), cupy.asarray(model.routing(tokens))
+        routed = (
+            as_inputs(inputs, normal((tokens, model.width))),
+            cupy.asarray(model.routing(tokens)),
+        )
         return *routed, random_weight(name, *shape), normal(shape[:2])
 
-    peers = {}
-    if name == "mxfp4":
+    pair, peers = f"{inputs} x {name}" if inputs else name, {}
+    if name == "mxfp4" and not inputs:
         peers["grouped_mm"] = Peer(_grouped_mm, lambda parts: (parts[0] + parts[1])[parts[2]])
         if target:
             peers |= product_peers.humming_peers(name, product_peers.humming_experts)
     return Case(
-        f"moe_linear {name} {'x'.join(map(str, shape))} top {model.slots} T={tokens}",
+        f"moe_linear {pair} {'x'.join(map(str, shape))} top {model.slots} T={tokens}",
         operands,
         cq.moe_linear,
         _check_product,
-        **model.costs(name, tokens, shape[1]),
+        **model.costs(name, tokens, shape[1], bool(inputs)),
         target=target,
         peers=peers,
     )
@@ -125,6 +137,9 @@ def cases() -> Iterator[Case]:
         for name, allowance in ALLOWANCES.items():
             for tokens, target in zip(TOKENS, model.targets, strict=True):
                 yield product(model, name, tokens, round(allowance * target, 1))
+    for model, inputs, name, targets in PAIR_TARGETS:
+        for tokens, target in zip(TOKENS, targets, strict=True):
+            yield product(model, name, tokens, target, inputs)
     yield from (product(GPT_OSS, "mxfp4", tokens) for tokens in BETWEEN_TARGETS)
     for model, interleave in ((GPT_OSS, 1), (GPT_OSS, 0), (QWEN, 0)):
         yield from (layer(model, tokens, interleave) for tokens in TOKENS)

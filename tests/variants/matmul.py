@@ -3,7 +3,7 @@ import numpy as np
 import cuquant as cq
 from cuquant.cuda.matmul.tilings import HOPPER
 from tests.helpers import HALF_DTYPES
-from tests.products import COMMON_WEIGHTS, WEIGHTS, forced, sketched_weight, tilings_for
+from tests.products import COMMON_WEIGHTS, FAST_PAIRS, WEIGHTS, forced, sketched_weight, tilings_for
 from tests.sketch import DEVICES, H100
 from tests.variants import ARCHITECTURES
 
@@ -43,27 +43,50 @@ CASES = [
     *in_turn([*TILINGS[:3], *TILINGS[-2:], *PLANNED], PORTABLE, list(COMMON_WEIGHTS)[1:]),
     *in_turn([*TILINGS[:3], *TILINGS[-2:], *PLANNED[-6:]], PORTABLE, ["mxfp4"]),
 ]
+# With 8-bit inputs, and then batch-invariant.
+CASES += [
+    {"architecture": architecture, "inputs": inputs, "weight": weight, "dtype": None, **setting}
+    for architectures, settings in [
+        ([HOPPER], [*TILINGS[:14], *PLANNED[1::2]]),
+        (PORTABLE[1:], PLANNED[-3:]),
+    ]
+    for turn, setting in enumerate(settings)
+    for architecture in [architectures[turn % len(architectures)]]
+    for inputs, weight in [FAST_PAIRS[turn % len(FAST_PAIRS)]]
+]
+CASES += [
+    {**case, "invariant": True}
+    for case in in_turn(
+        [*TILINGS[::5], *PLANNED[-2:]], [HOPPER, HOPPER, 80], ["mxfp4", "int4-zeros"]
+    )
+]
 
 
 def call(array, case):
     def weight(*shape):
         return sketched_weight(array, case["weight"], *shape)
 
-    dtype = case["dtype"]
+    def rows_of_x(*shape):
+        inputs = case.get("inputs")
+        return sketched_weight(array, inputs, *shape) if inputs else array(shape, case["dtype"])
+
+    options = {"batch_invariant": case.get("invariant", False)}
     if "tiling" in case:
-        transpose = case["transpose"]
-        tilings = tilings_for(DEVICES[case["architecture"]], case["weight"], transpose)
+        transpose, device = case["transpose"], DEVICES[case["architecture"]]
+        tilings = tilings_for(
+            device, case["weight"], transpose, case.get("inputs"), case["dtype"], **options
+        )
         rows = 4096 + (case["tiling"] == 2)  # one of each kind has ragged rows
-        x = array((300, rows if transpose else 4096), dtype)
+        x = rows_of_x(300, rows if transpose else 4096)
         with forced(tilings[case["tiling"] % len(tilings)]):
-            cq.linear(x, weight(rows, 4096), transpose=transpose)
+            cq.linear(x, weight(rows, 4096), transpose=transpose, **options)
     elif "shape" in case:
         tokens, rows = case["shape"]
-        cq.linear(array((tokens, 4096), dtype), weight(rows, 4096))
+        cq.linear(rows_of_x(tokens, 4096), weight(rows, 4096), **options)
     else:
         tokens, down = case["tokens"], weight(32, 2880, 2880)
-        x, indices = array((tokens, 2880), dtype), array((tokens, 4), np.int32)
-        routing = array((tokens, 4), dtype)
-        cq.moe(x, indices, routing, weight(32, 5760, 2880), down, interleave=tokens // 16 % 2)
-        if tokens in (256, 4096):
-            cq.moe_linear(x, indices, down, transpose=True, dtype=np.float32)
+        routed = rows_of_x(tokens, 2880), array((tokens, 4), np.int32)
+        weights = array((tokens, 4), np.float32), weight(32, 5760, 2880), down
+        cq.moe(*routed, *weights, interleave=tokens // 16 % 2, **options)
+        if tokens == 256:
+            cq.moe_linear(*routed, down, transpose=True, dtype=np.float32, **options)

@@ -20,8 +20,8 @@ from cuquant.cuda.matmul.tilings import (
 from cuquant.cuda.plan import Device
 
 MOST_UNSORTED_PAIRS = 128  # UnsortedPairs in experts/groups.cuh
-MENU_SIZE = 6
-_MENU_TOKENS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
+MOST_KERNELS = 10  # for one matrix, over all batch sizes
+_MENU_TOKENS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 
 
 def choose(device: Device, problem: Problem, width: int | None = None) -> Streamed | Tiled:
@@ -41,7 +41,7 @@ def _first_that_fits(
 
 
 def _streamed(device: Device, problem: Problem) -> Streamed | None:
-    if problem.transpose or problem.tokens > 16:
+    if problem.transpose or problem.invariant or problem.tokens > 16:
         return None
     return _first_that_fits(device, problem, _streamed_tilings(device, problem))
 
@@ -57,10 +57,15 @@ def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
         warps = 16 if tiles <= 1 + has_bytes else 12
         yield tiling(warps=warps, tiles=tiles, resident=1, staged=True)
     if tokens == 16:
-        if 6 < tiles <= 8 and problem.depth <= 8192:
-            yield tiling(
-                warps=4, tiles=2 if has_bytes else 4, resident=4 if has_bytes else 2, staged=True
-            )
+        # Widening x for each few rows of bytes costs more than the tiled kernel's start.
+        if problem.depth > 8192 or (problem.inputs and has_bytes):
+            return
+        if tiles == 4:
+            yield tiling(warps=8, tiles=2, resident=2, staged=True)
+        elif 4 < tiles <= 8 and not has_bytes:
+            yield tiling(warps=4, tiles=4, resident=2, staged=True)
+        elif 6 < tiles <= 8:
+            yield tiling(warps=4, tiles=2, resident=4, staged=True)
     elif tiles <= 2 and problem.depth >= (2048 if tiles == 1 else 3584):
         is_short = tiles == 2 and problem.depth <= 4096 and not has_bytes
         yield tiling(warps=12 if is_short else 16, tiles=tiles, resident=1)
@@ -74,13 +79,17 @@ def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
 
 def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streamed | None:
     pairs, are_crowded = problem.tokens, problem.tokens > max(2 * experts, 8)
-    if problem.transpose or pairs > MOST_UNSORTED_PAIRS // (2 if are_crowded else 1):
+    if (
+        problem.transpose
+        or problem.invariant
+        or pairs > MOST_UNSORTED_PAIRS // (2 if are_crowded else 1)
+    ):
         return None
     if are_crowded:
         tiling = Streamed(tokens=8, warps=4, tiles=2, resident=3)
     elif pairs > 8:
         tiling = Streamed(tokens=4, warps=4, tiles=2, resident=4)
-    elif device.architecture == HOPPER and problem.dtype == BFLOAT16:
+    elif device.architecture == HOPPER and (problem.dtype == BFLOAT16 or problem.inputs):
         # Only here do so many blocks have registers enough.
         tiling = Streamed(tokens=4, warps=4, tiles=1, resident=6)
     else:
@@ -97,18 +106,22 @@ def _best_split(device: Device, problem: Problem, tiling: Tiled) -> tuple[float,
 def menu(device: Device, layer: Problem) -> tuple[Tiled, ...]:
     """The few tilings that serve one matrix best together, since each is a compile to wait for."""
     problems = [layer._replace(tokens=tokens) for tokens in _MENU_TOKENS]
+    streamed = {_streamed(device, problem) for problem in problems} - {None}
     problems = [problem for problem in problems if not _streamed(device, problem)]
     times = {
-        tiling: [log(_best_split(device, problem, tiling)[0]) for problem in problems]
+        tiling: [_best_split(device, problem, tiling)[0] for problem in problems]
         for tiling in candidates(device, layer)
     }
+    least = [min(column) for column in zip(*times.values(), strict=True)]
 
-    def total_without(dropped: Tiled) -> float:
-        kept = [row for tiling, row in times.items() if tiling != dropped]
-        return sum(map(min, zip(*kept, strict=True)))
+    def loss_without(dropped: Tiled) -> float:
+        """Squared, so that no batch size is given up for small gains at the others."""
+        kept = zip(*(row for tiling, row in times.items() if tiling != dropped), strict=True)
+        return sum(log(min(column) / best) ** 2 for column, best in zip(kept, least, strict=True))
 
-    while len(times) > MENU_SIZE:
-        del times[min(times, key=total_without)]
+    # One place is kept for the widest tiling's form in pairs of blocks.
+    while len(times) > MOST_KERNELS - len(streamed) - 1:
+        del times[min(times, key=loss_without)]
     return tuple(times)
 
 

@@ -12,23 +12,28 @@ from cuquant.cuda.plan import Device
 class Rates(NamedTuple):
     """Nanoseconds on an H100, as `python -m bench.fit_tilings` fits them.
 
-    The first seven are for one step of 32 along the depth. Other GPUs use the same, to rank.
+    The first twelve are for one step of 32 along the depth. Other GPUs use the same, to rank.
     """
 
-    product: float = 0.6  # for each token of a warpgroup's tile, on the tensor cores
-    decoding: float = 7.0  # for each instruction that a pair of weights takes, in such a tile
-    reordering: float = 0.4  # for each token
-    scale: float = 0.1  # for each byte of scales and zero points that the loader converts
-    step: float = 40.0  # that a warpgroup cannot overlap with its own next step
-    step_decoding: float = 5.0  # and more for each instruction
-    step_token: float = 0.4  # and for each token
-    weight_megabyte: float = 340.0  # from memory
-    cached_megabyte: float = 150.0  # of x and weights, from L2
-    tile: float = 500.0  # to start and finish one
-    result: float = 0.03  # for each value of a tile
-    split: float = 900.0  # for a cluster to add up its sums
+    product: float = 0.585  # for each token of a warpgroup's tile, on the tensor cores
+    decoding: float = 7.12  # for each instruction that a pair of weights takes, in such a tile
+    reordering: float = 0.497  # for each token
+    scale: float = 0.163  # for each byte of scales and zero points that the loader converts
+    step: float = 17.8  # that a warpgroup cannot overlap with its own next step
+    step_decoding: float = 7.71  # and more for each instruction
+    step_token: float = 0.216  # and for each token
+    byte_product: float = 0.407  # `product`, `step` and `step_token` for 8-bit inputs
+    byte_step: float = 24.7
+    byte_step_token: float = 0.222
+    # As `product` and `decoding`, but for the mean multiprocessor, since all share one power limit.
+    product_power: float = 0.376
+    decoding_power: float = 5.95
+    weight_megabyte: float = 349.0  # from memory
+    cached_megabyte: float = 65.0  # of x and weights, from L2
+    tile: float = 2300.0  # to start and finish one
+    split: float = 952.0  # for a cluster to add up its sums
     split_result: float = 0.1  # and more for each value
-    crowding: float = 1.15  # a factor: see `estimate`
+    crowding: float = 1.07  # a factor: see `estimate`
 
 
 FITTED = Rates()
@@ -43,16 +48,19 @@ _INSTRUCTIONS = {
     "E4M3": (5.0, 4.5),
     "E5M2": (5.0, 4.5),
 }
+_TO_E4M3, _AS_THEY_ARE = 3.0, 0.25  # with 8-bit inputs
 
 
 def _instructions(problem: Problem, tiling: Tiled) -> float:
+    if problem.inputs:
+        return _TO_E4M3 if problem.weight.element.bits == 4 else _AS_THEY_ARE
     counts = _INSTRUCTIONS["Tabled" * tiling.tabled + problem.weight.element.name]
     return counts[tiling.reorders or problem.transpose] + (problem.weight.span is not None)
 
 
 def _overlapped(*times: float) -> float:
     """Of things that happen at once: the longest, and more if others are close to it."""
-    return sum(time**4 for time in times) ** 0.25
+    return sum(time**3 for time in times) ** (1 / 3)
 
 
 def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
@@ -65,9 +73,12 @@ def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
         + tiling.reorders * tiling.tokens * rates.reordering
         + scale_bytes * rates.scale
     )
-    own = instructions * rates.step_decoding + tiling.tokens * rates.step_token
-    multiplying = tiles * tiling.tokens * rates.product
-    return _overlapped(blocks * multiplying, blocks * issuing, rates.step + tiling.tiles * own)
+    if problem.inputs:
+        product, step, step_token = rates.byte_product, rates.byte_step, rates.byte_step_token
+    else:
+        product, step, step_token = rates.product, rates.step, rates.step_token
+    alone = step + tiling.tiles * (instructions * rates.step_decoding + tiling.tokens * step_token)
+    return _overlapped(blocks * tiles * tiling.tokens * product, blocks * issuing, alone)
 
 
 def estimate(device: Device, problem: Problem, tiling: Tiled, rates: Rates) -> float:
@@ -85,10 +96,17 @@ def estimate(device: Device, problem: Problem, tiling: Tiled, rates: Rates) -> f
     per_value = problem.weight.bytes_per_value
     matrices = min(problem.experts or 1, problem.tokens)
     from_memory = matrices * problem.outputs * problem.depth * per_value
-    from_cache = all_blocks * steps * STEP_DEPTH * (2 * tiling.tokens + tiling.outputs * per_value)
+    from_cache = (
+        all_blocks
+        * steps
+        * STEP_DEPTH
+        * (problem.input_bytes * tiling.tokens + tiling.outputs * per_value)
+    )
     moving = from_memory * rates.weight_megabyte / 1e6, from_cache * rates.cached_megabyte / 1e6
 
-    results = min(tiling.tokens, problem.tokens) * tiling.outputs
-    finishing = ceil_div(blocks, tiling.resident) * (rates.tile + results * rates.result)
+    energy = tiling.tokens * problem.input_bytes / 2 * rates.product_power
+    energy += _instructions(problem, tiling) * rates.decoding_power
+    powering = all_blocks * steps * tiling.groups * tiling.tiles * energy / device.multiprocessors
+    finishing = ceil_div(blocks, tiling.resident) * rates.tile
     adding = rates.split + tiling.tokens * tiling.outputs * rates.split_result
-    return _overlapped(working, *moving) + finishing + (tiling.splits > 1) * adding
+    return _overlapped(working, powering, *moving) + finishing + (tiling.splits > 1) * adding

@@ -8,9 +8,8 @@ from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div, narrow_dtype
 from cuquant.core.formulas import Activation
 from cuquant.core.options import ExpertLayer, Product
 from cuquant.cuda import activations
-from cuquant.cuda.drivers import VECTOR
 from cuquant.cuda.matmul import choice
-from cuquant.cuda.matmul.inputs import QuantizedInput, quantized, widened
+from cuquant.cuda.matmul.inputs import quantized
 from cuquant.cuda.matmul.launches import (
     THREADS,
     TokenTiles,
@@ -21,6 +20,8 @@ from cuquant.cuda.matmul.launches import (
     stream,
     with_own_instructions,
 )
+from cuquant.cuda.matmul.operands import Input, for_kernels, problem_of, scales_per_row, values_of
+from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import Streamed
 from cuquant.cuda.matmul.weights import CHUNK_BYTES, Weights
 from cuquant.cuda.params import Buffer, Struct, divider, struct
@@ -38,8 +39,8 @@ class _Router:
     Many pairs are sorted by expert, once. What passes between two products then stays sorted.
     """
 
-    def __init__(self, plan: Plan, indices: Buffer, experts: int) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, indices: Buffer, experts: int, invariant: bool) -> None:
+        self._plan, self._invariant = plan, invariant
         self._pairs, self._slots, self._experts = indices.size, indices.shape[1], experts
         self._width: int | None = None  # of a tile, once the pairs are sorted
         self.indices = struct(
@@ -54,15 +55,13 @@ class _Router:
     def has_sorted(self) -> bool:
         return self._width is not None
 
-    def multiply(
-        self, x: Buffer | QuantizedInput, weights: Weights, epilogue: Struct, *, is_last: bool
-    ) -> None:
-        x = widened(self._plan, x)
-        problem = weights.problem(self._pairs, x.dtype)
+    def multiply(self, x: Input, weights: Weights, epilogue: Struct, *, is_last: bool) -> None:
+        x = for_kernels(self._plan, x, weights)
+        problem = problem_of(self._pairs, x, weights, self._invariant)
         tiling = choice.choose(self._plan.device, problem, self._width)
         slots = self._slots if len(x.shape) == 2 else 1  # that share a row of x
         if isinstance(tiling, Streamed):
-            return self._stream(tiling, x, slots, weights, epilogue)
+            return self._stream(problem, tiling, x, slots, weights, epilogue)
         if not self.has_sorted:
             x = self._sort(in_whole_vectors(self._plan, x), divider(slots), tiling.tokens)
         source = struct(
@@ -76,30 +75,34 @@ class _Router:
         return multiply_tiles(self._plan, problem, tiling, x, weights, tiles, epilogue)
 
     def _stream(
-        self, tiling: Streamed, x: Buffer, slots: int, weights: Weights, epilogue: Struct
+        self,
+        problem: Problem,
+        tiling: Streamed,
+        x: Input,
+        slots: int,
+        weights: Weights,
+        epilogue: Struct,
     ) -> None:
         most_turns = self._pairs * ceil_div(weights.rows, tiling.outputs)
         blocks = self._plan.device.multiprocessors * tiling.resident
         if most_turns <= _EVEN_TURNS * blocks:
             # So few pairs seldom share an expert, and every block then takes as many turns.
             blocks = ceil_div(most_turns, ceil_div(most_turns, blocks))
-        stream_type, weight = stream(self._plan, tiling, x.dtype, weights)
+        stream_type, operands = stream(self._plan, problem, tiling, x, weights)
         arguments = stream_type, tiling.resident, epilogue
         chosen = kernel("matmul/streamed/experts.cu", "streamed_experts", *arguments)
         self._plan.launch(
             with_own_instructions(self._plan, chosen),
             blocks,
             tiling.warps * WARP,
-            x,
-            weight,
-            any_floats(weights.bias),
+            *operands,
             struct(
                 "UnsortedPairs", indices=self.indices, per_slot=np.uint32(ceil_div(2**16, slots))
             ),
             epilogue,
         )
 
-    def _sort(self, x: Buffer, slots: Struct, width: int) -> Buffer:
+    def _sort(self, x: Input, slots: Struct, width: int) -> Input:
         plan, pairs = self._plan, self._pairs
         # At worst every expert, and the skipped pairs, end on a tile of one.
         ragged = min(self._experts + 1, pairs)
@@ -107,26 +110,48 @@ class _Router:
         self._order = plan.scratch((pairs,), INT32)
         self._tiles = plan.scratch((ragged + (pairs - ragged) // width, _TILE_WORDS), INT32)
         self._count = plan.scratch((), INT32)
-        rows = plan.scratch((pairs, x.shape[-1]), x.dtype)
+        rows, copies = self._sorted_rows(x, slots)
         lists = {"order": self._order, "tiles": self._tiles, "tile_count": self._count}
-        length = x.shape[-1] // VECTOR
         per_block = ceil_div(pairs, plan.device.multiprocessors)
         plan.launch(
             kernel("matmul/experts/sort.cu", "sort_rows"),
             ceil_div(pairs, per_block),
             _SORT_THREADS,
-            struct("Rows", x=x, sorted=rows, length=length, vectors=divider(length), slots=slots),
+            copies,
             self.indices,
             np.int32(per_block),
             struct("Routes", **lists, width=np.int32(width)),
         )
         return rows
 
+    def _sorted_rows(self, x: Input, slots: Struct) -> tuple[Input, Struct]:
+        """Scratch for a row of `x` for each pair, and the `Rows` that tell the kernel of both."""
+        source, count = values_of(x), scales_per_row(x)
+        values = self._plan.scratch((self._pairs, x.shape[-1]), source.dtype)
+        scales = self._plan.scratch((self._pairs, count), FLOAT32)
+        length = x.shape[-1] * source.dtype.itemsize // CHUNK_BYTES
+        copies = struct(
+            "Rows",
+            x=source,
+            sorted=values,
+            length=length,
+            vectors=divider(length),
+            slots=slots,
+            scales=None if isinstance(x, Buffer) or not count else x.scales,
+            sorted_scales=scales,
+            scales_per_row=np.int32(count),
+        )
+        if isinstance(x, Buffer):
+            return values, copies
+        return replace(
+            x, shape=values.shape, data=values, scales=scales if count else x.scales
+        ), copies
+
 
 def moe_linear(
     plan: Plan,
     options: Product,
-    x: Buffer | QuantizedInput,
+    x: Input,
     indices: Buffer,
     data: Buffer,
     scales: Buffer,
@@ -136,7 +161,7 @@ def moe_linear(
     y: Buffer,
 ) -> None:
     if y.size:
-        router = _Router(plan, indices, data.shape[0])
+        router = _Router(plan, indices, data.shape[0], options.batch_invariant)
         parts = data, scales, tensor_scale, zero_points
         weights = Weights(options.weight, *parts, bias, options.transpose)
         router.multiply(x, weights, store_product(y), is_last=True)
@@ -146,7 +171,7 @@ def _gated_product(
     plan: Plan,
     router: _Router,
     gate: Activation,
-    x: Buffer | QuantizedInput,
+    x: Input,
     weights: Weights,
     hidden: Buffer,
 ) -> None:
@@ -166,7 +191,7 @@ def _gated_product(
 def moe(
     plan: Plan,
     layer: ExpertLayer,
-    x: Buffer | QuantizedInput,
+    x: Input,
     indices: Buffer,
     routing_weights: Buffer,
     gate_up: Buffer,
@@ -184,7 +209,7 @@ def moe(
     if not y.size:
         return
     experts, both_sides, _ = gate_up.shape
-    router = _Router(plan, indices, experts)
+    router = _Router(plan, indices, experts, layer.batch_invariant)
     hidden = plan.scratch((*indices.shape, both_sides // 2), narrow_dtype(x.dtype))
     second = Weights(layer.down, down, down_scales, down_tensor_scale, down_zero_points, down_bias)
     if hidden.size:
@@ -198,27 +223,26 @@ def moe(
     # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.
     are_few = slots <= _SUMMED_SLOTS and (tokens == 1 or 4 * indices.size <= experts)
     if are_few and hidden.size and not router.has_sorted:
-        _down_and_sum(plan, router, widened(plan, rows), second, routing_weights, y)
+        _down_and_sum(plan, router, for_kernels(plan, rows, second), second, routing_weights, y)
     else:
         _down_then_sum(plan, router, rows, second, routing_weights, y)
 
 
 def _down_and_sum(
-    plan: Plan, router: _Router, hidden: Buffer, down: Weights, routing_weights: Buffer, y: Buffer
+    plan: Plan, router: _Router, hidden: Input, down: Weights, routing_weights: Buffer, y: Buffer
 ) -> None:
     tokens, slots = routing_weights.shape
     room, warps, resident = (4, 3, 2) if slots <= 4 else (_SUMMED_SLOTS, 2, 1)
     tiling = Streamed(tokens=4, warps=warps, tiles=1, resident=resident)
-    stream_type, weight = stream(plan, tiling, hidden.dtype, down)
+    problem = problem_of(routing_weights.size, hidden, down, invariant=False)
+    stream_type, operands = stream(plan, problem, tiling, hidden, down)
     plan.launch(
         kernel(
             "matmul/streamed/down_and_sum.cu", "down_and_sum", stream_type, room, resident, y.dtype
         ),
         (down.rows // tiling.outputs, tokens),
         (warps * WARP, slots),
-        hidden,
-        weight,
-        any_floats(down.bias),
+        *operands,
         router.indices,
         any_floats(routing_weights),
         y,
@@ -228,7 +252,7 @@ def _down_and_sum(
 def _down_then_sum(
     plan: Plan,
     router: _Router,
-    hidden: Buffer | QuantizedInput,
+    hidden: Input,
     down: Weights,
     routing_weights: Buffer,
     y: Buffer,

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, DType, ceil_div, round_up
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, DType, ceil_div, round_up
+from cuquant.core.formats import E4M3, INTEGER8, Element
 from cuquant.cuda.drivers import VECTOR
+from cuquant.cuda.matmul.operands import GROUP, Input, input_struct, values_of
 from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import GROUP_WARPS, HOPPER, Streamed, Tiled
 from cuquant.cuda.matmul.weights import Weights
@@ -15,7 +17,7 @@ from cuquant.cuda.tensor_maps import Boxes, tensor_map
 
 THREADS = 256  # of the small kernels round the products
 _STREAMED_SPAN = 32  # a chunk has no more values, and each chunk fetches its own scale
-_SLAB_DEPTH = 64
+_SLAB_BYTES = 128
 _LOAD = 0.75  # of a tile: the mean at which few experts need a second
 _BAND = 4  # kBand in schedule.cuh
 _FLOAT_TYPES = (FLOAT32, FLOAT16, BFLOAT16)  # AnyFloats::Type, from 1
@@ -46,44 +48,53 @@ def _mma(dtype: DType) -> str:
     return instance("Mma", dtype, dtype, FLOAT32)
 
 
-def stream(plan: Plan, tiling: Streamed, dtype: DType, weights: Weights) -> tuple[str, Struct]:
-    """The `Stream` type of a streamed kernel, and its weight."""
-    weight = weights.struct(plan, tiling.tabled, _STREAMED_SPAN)
+def _byte_mma(weight: Element, inputs: Element) -> str:
+    operand = weight if weight.bits == 8 else E4M3
+    return instance("Mma", operand.name, inputs.name, INT32 if inputs is INTEGER8 else FLOAT32)
+
+
+def stream(
+    plan: Plan, problem: Problem, tiling: Streamed, x: Input, weights: Weights
+) -> tuple[str, tuple[Struct, ...]]:
+    """The `Stream` type of a streamed kernel, and its first parameters: x, the weight and bias."""
+    inputs, weight = input_struct(plan, x), weights.struct(plan, tiling.tabled, _STREAMED_SPAN)
     # Single tiles are for the shortest products, which gain more from an empty L1 than they lose.
     reads_once = weights.has_whole_lines or tiling.tiles == 1
     shape = tiling.tokens, tiling.warps, tiling.tiles
-    return instance("Stream", _mma(dtype), weight, *shape, reads_once), weight
+    stream_type = instance("Stream", _mma(problem.dtype), inputs, weight, *shape, reads_once)
+    return stream_type, (inputs, weight, any_floats(weights.bias))
 
 
 def multiply_tiles(
     plan: Plan,
     problem: Problem,
     tiling: Tiled,
-    x: Buffer,
+    x: Input,
     weights: Weights,
     tokens: TokenTiles,
     epilogue: Struct,
 ) -> None:
     x, weight = in_whole_vectors(plan, x), weights.struct(plan, tiling.tabled)
-    config = _tiling_type(problem, tiling, weight)
+    inputs = input_struct(plan, x, problem.weight.is_in_squares and GROUP % tiling.outputs == 0)
+    config = _tiling_type(problem, tiling, inputs, weight)
     tiled = kernel("matmul/tiled/tiled.cu", "tiled_matmul", config, tokens.struct, epilogue)
     output_tiles = ceil_div(problem.outputs, tiling.outputs * tiling.sharers)
     clusters = tokens.most * output_tiles
     if tiling.splits == 1:
         clusters = min(clusters, plan.device.multiprocessors * tiling.resident // tiling.sharers)
     cluster, is_hopper = tiling.splits * tiling.sharers, plan.device.architecture == HOPPER
-    x_boxes, code_boxes = _boxes(tiling, x, weights) if is_hopper else (None, None)
+    x_boxes, code_boxes = _boxes(tiling, values_of(x), weights) if is_hopper else (None, None)
     plan.launch(
         with_own_instructions(plan, tiled),
         (cluster, clusters),
         (tiling.groups + 1) * GROUP_WARPS * WARP,
         struct(
             "Operands",
-            x.dtype,
+            inputs,
             weight,
-            x_map=tensor_map(x, x_boxes),
+            x_map=tensor_map(values_of(x), x_boxes),
             codes_map=tensor_map(weights.data, code_boxes),
-            x=x,
+            x=inputs,
             weight=weight,
         ),
         any_floats(weights.bias),
@@ -109,11 +120,15 @@ def _reads_once(problem: Problem, tiling: Tiled, weights: Weights) -> bool:
     return weights.has_whole_lines and problem.tokens <= room and not problem.transpose
 
 
-def _tiling_type(problem: Problem, tiling: Tiled, weight: Struct) -> str:
+def _tiling_type(problem: Problem, tiling: Tiled, inputs: Struct, weight: Struct) -> str:
     reading = "kColumns" if problem.transpose else "kReorderedX" if tiling.reorders else "kPlainX"
     tile = tiling.tokens, tiling.groups, tiling.tiles
     ring = tiling.steps, tiling.stages, tiling.resident
-    return instance("Tiling", _mma(problem.dtype), weight, *tile, *ring, reading, tiling.sharers)
+    mma = _mma(problem.dtype)
+    if problem.inputs:
+        mma = _byte_mma(problem.weight.element, problem.inputs.element)
+    rest = reading, tiling.sharers, problem.invariant and not problem.inputs
+    return instance("Tiling", mma, inputs, weight, *tile, *ring, *rest)
 
 
 def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
@@ -125,7 +140,7 @@ def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
         rows=tokens,
         columns=depth,
         box_rows=tiling.box_tokens,
-        box_columns=_SLAB_DEPTH,
+        box_columns=_SLAB_BYTES // x.dtype.itemsize,
     )
     return of_x, Boxes(
         item_bytes=1,
@@ -138,11 +153,11 @@ def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
     )
 
 
-def in_whole_vectors(plan: Plan, x: Buffer) -> Buffer:
+def in_whole_vectors(plan: Plan, x: Input) -> Input:
     """Asynchronous copies need rows that start at multiples of 16 bytes."""
-    rows, width = matrix_of(x)
-    if width % VECTOR == 0:
+    if not isinstance(x, Buffer) or x.shape[-1] % VECTOR == 0:
         return x
+    rows, width = matrix_of(x)
     padded = plan.scratch((rows, round_up(width, VECTOR)), x.dtype)
     total = padded.size // VECTOR
     parameters = (x, padded, width, divider(ceil_div(width, VECTOR)), total)

@@ -11,11 +11,23 @@ class WeightKind(NamedTuple):
     span: int | None  # values of a row for which a kernel fetches a scale; None if it fetches none
     scale_bytes: int = 1
     has_zero_points: bool = False
+    is_in_squares: bool = False  # one scale covers 128 neighbouring outputs over 128 of the depth
+
+    @property
+    def scales_rows(self) -> bool:
+        return self.span is not None and not self.is_in_squares
 
     @property
     def bytes_per_value(self) -> float:
         scales = (self.scale_bytes + self.has_zero_points) / self.span if self.span else 0
         return self.element.bits / 8 + scales
+
+
+class InputKind(NamedTuple):
+    """Of an x that is multiplied as 8-bit codes."""
+
+    element: Element
+    has_groups: bool
 
 
 class Problem(NamedTuple):
@@ -27,7 +39,13 @@ class Problem(NamedTuple):
     depth: int
     transpose: bool = False
     experts: int | None = None
-    dtype: DType = BFLOAT16
+    dtype: DType = BFLOAT16  # of 16-bit operands
+    inputs: InputKind | None = None
+    invariant: bool = False  # a token's bits must not depend on the others
+
+    @property
+    def input_bytes(self) -> int:
+        return 1 if self.inputs else 2
 
     def token_tiles(self, width: int) -> int:
         """With experts, a guess: routing is known only on the device."""

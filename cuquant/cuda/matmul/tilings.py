@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cuquant.core.arrays import ceil_div, round_up
+from cuquant.core.arrays import FLOAT16, ceil_div, round_up
 from cuquant.core.formats import NF4
-from cuquant.cuda.matmul.problem import Problem, WeightKind
+from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.plan import Device
 
 HOPPER = 90
@@ -13,6 +13,8 @@ TILE_ROWS = 16  # of one warp's MMA
 STEP_DEPTH = 32
 GROUP_WARPS = 4
 TABLE_BYTES = 32 * 1024
+_E4M3_TABLES_BYTES = 1024  # with the padding that aligns what follows
+_BARRIER_BYTES = 24  # of a stage
 _MOST_SPLITS = 6
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MOST_STATIC_BYTES = 48 * 1024
@@ -40,19 +42,21 @@ class Streamed:
 
     @property
     def sums_bytes(self) -> int:
-        """The size of `BlockSums`: padded sums, then biases and outer scales."""
-        return 4 * self.warps * self.tokens * (self.outputs + 4) + 8 * self.outputs
+        """The size of `BlockSums`: padded sums, the tokens' scales, and two words a row."""
+        return (
+            4 * self.warps * self.tokens * (self.outputs + 4) + 4 * self.tokens + 8 * self.outputs
+        )
 
-    def shared_bytes(self, weight: WeightKind) -> int:
+    def shared_bytes(self, problem: Problem) -> int:
         """The size of `StagedShared`, which has two steps of x for each warp."""
-        rings = self.warps * self.tokens * 2048 // weight.element.bits
+        rings = self.warps * self.tokens * 1024 * problem.input_bytes // problem.weight.element.bits
         return rings + self.sums_bytes if self.staged else 0
 
     def fits(self, device: Device, problem: Problem) -> bool:
         """Whether `resident` blocks have shared memory enough."""
         sums = self.sums_bytes if problem.experts is None else 2 * self.sums_bytes + _GROUPS_BYTES
         static = (not self.staged) * sums + self.tabled * TABLE_BYTES
-        total = static + self.shared_bytes(problem.weight)
+        total = static + self.shared_bytes(problem)
         return static <= _MOST_STATIC_BYTES and total <= _room(device, self.resident)
 
 
@@ -87,22 +91,27 @@ class Tiled:
         """The rows of W in a stage, and the values of each."""
         return (self.depth, self.outputs) if transpose else (self.outputs, self.depth)
 
-    def ring_bytes(self, weight: WeightKind) -> int:
-        return (
-            self.stages * self.depth * (16 * self.tokens + weight.element.bits * self.outputs) // 8
-        )
+    def ring_bytes(self, problem: Problem) -> int:
+        bits = 8 * problem.input_bytes * self.tokens + problem.weight.element.bits * self.outputs
+        return self.stages * self.depth * bits // 8
+
+    def _scales_bytes(self, problem: Problem) -> int:
+        """The size of a stage's struct in tiled/stage_scales.cuh, at the most."""
+        weight, (rows, values) = problem.weight, self.piece(problem.transpose)
+        if problem.inputs:
+            return 4 * self.tokens + 8 * (rows if weight.span else 2)
+        planes = ceil_div(values, weight.span) * (1 + weight.has_zero_points) if weight.span else 0
+        return max(2 * planes * (rows + (8 if weight.span == 16 else 16)), 16) + 16
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Tiling::Shared`."""
-        weight, (rows, values) = problem.weight, self.piece(problem.transpose)
-        planes = ceil_div(values, weight.span) * (1 + weight.has_zero_points) if weight.span else 0
-        pitch = rows + (8 if weight.span == 16 else 16)
-        scales, barriers = max(2 * planes * pitch, 16) + 16, 24
-        return round_up(self.ring_bytes(weight) + self.stages * (scales + barriers), 1024)
+        others = self.stages * (self._scales_bytes(problem) + _BARRIER_BYTES)
+        return round_up(self.ring_bytes(problem) + others, 1024)
 
 
 HOPPER_FORWARD = (
     Tiled(tokens=16, groups=1, resident=3, reorders=True),
+    Tiled(tokens=16, groups=2, reorders=True),
     Tiled(tokens=16, groups=4, reorders=True),
     Tiled(tokens=32, groups=1, resident=2, reorders=True),
     Tiled(tokens=32, groups=3, reorders=True),
@@ -112,6 +121,7 @@ HOPPER_FORWARD = (
     Tiled(tokens=64, groups=3, reorders=True),
     Tiled(tokens=64, groups=2, tiles=2, reorders=True),
     Tiled(tokens=96, groups=2),
+    Tiled(tokens=128, groups=1),
     Tiled(tokens=128, groups=2),
     Tiled(tokens=128, groups=3),
     Tiled(tokens=192, groups=2, steps=2),
@@ -148,16 +158,39 @@ PORTABLE_TRANSPOSED = {
 
 
 def _adapted(device: Device, problem: Problem, tiling: Tiled) -> Tiled:
-    """In the form that the weight can take, with as many of its stages as there is room for."""
-    if problem.weight.element.bits == 8:
+    """In the form that the operands allow, with as many of its stages as there is room for."""
+    if problem.inputs:
+        tiling = replace(tiling, tiles=1, steps=4, reorders=False)
+    elif problem.weight.element.bits == 8:
         tiling = replace(tiling, tiles=1, reorders=False)
+    elif problem.invariant:
+        tiling = replace(tiling, reorders=False)
     # Wider tiles hide NF4's logic instructions, and have no bandwidth to spare in shared memory.
     if problem.weight.element is NF4 and tiling.reorders and tiling.resident == 1:
         tiling = replace(tiling, tabled=True)
     room = _room(device, tiling.resident) - tiling.tabled * TABLE_BYTES
+    room -= _E4M3_TABLES_BYTES * bool(problem.inputs and problem.weight.element.bits == 4)
     while tiling.shared_bytes(problem) > room:
         tiling = replace(tiling, stages=tiling.stages - 1)
     return tiling
+
+
+def _has_registers(problem: Problem, tiling: Tiled) -> bool:
+    """Few are left beside wide sums, for a second set, two kinds of scale or a long slow path."""
+    if problem.inputs:
+        if tiling.groups >= 3:
+            return tiling.tokens <= 64
+        if problem.inputs.has_groups and problem.experts is not None:
+            return tiling.tokens <= 128
+        return tiling.tokens <= 192 or not (
+            problem.inputs.has_groups and problem.weight.scales_rows
+        )
+    if tiling.groups < 3:
+        return True
+    has_float_scales = problem.weight.span and problem.weight.scale_bytes > 1
+    return tiling.tokens <= 128 or not (
+        problem.invariant or (has_float_scales and problem.dtype == FLOAT16)
+    )
 
 
 def candidates(device: Device, problem: Problem) -> list[Tiled]:
@@ -168,7 +201,8 @@ def candidates(device: Device, problem: Problem) -> list[Tiled]:
         table = (HOPPER_TRANSPOSED if is_hopper else PORTABLE_TRANSPOSED)[bits]
     else:
         table = HOPPER_FORWARD if is_hopper else PORTABLE_FORWARD
-    return list(dict.fromkeys(_adapted(device, problem, tiling) for tiling in table))
+    fitting = (tiling for tiling in table if _has_registers(problem, tiling))
+    return list(dict.fromkeys(_adapted(device, problem, tiling) for tiling in fitting))
 
 
 def tile_count(problem: Problem, tiling: Tiled) -> int:
@@ -177,8 +211,13 @@ def tile_count(problem: Problem, tiling: Tiled) -> int:
 
 def can_split(device: Device, problem: Problem, tiling: Tiled) -> bool:
     """The blocks of a split add their sums through the memory of their stages."""
-    has_room = tiling.ring_bytes(problem.weight) >= 4 * tiling.tokens * tiling.outputs
-    return device.architecture == HOPPER and problem.experts is None and has_room
+    has_room = tiling.ring_bytes(problem) >= 4 * tiling.tokens * tiling.outputs
+    return (
+        device.architecture == HOPPER
+        and problem.experts is None
+        and has_room
+        and not problem.invariant
+    )
 
 
 def with_splits(device: Device, problem: Problem, tiling: Tiled) -> Iterator[Tiled]:

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, DType
+from cuquant.core.arrays import FLOAT32
 from cuquant.core.formats import FORMATS, INT4_ZERO, INTEGER4, Format, Scheme
-from cuquant.cuda.matmul.problem import Problem, WeightKind
+from cuquant.cuda.matmul.problem import WeightKind
 from cuquant.cuda.params import Buffer, Struct, instance, struct
 from cuquant.cuda.plan import Plan
 
@@ -48,6 +48,10 @@ class Weights:
         return self.data.shape[-1]
 
     @property
+    def depth(self) -> int:
+        return self.row_bytes * 8 // self.format.element.bits
+
+    @property
     def has_whole_lines(self) -> bool:
         """Whether rows start on cache lines. If not, a line must stay cached between two reads."""
         return self.row_bytes % _LINE_BYTES == 0
@@ -74,12 +78,9 @@ class Weights:
     def kind(self) -> WeightKind:
         span = self._group and min(self._group[1] or LONGEST_SPAN, LONGEST_SPAN)
         has_zero_points = self.zero_points is not None
-        return WeightKind(self.format.element, span, self.scales.dtype.itemsize, has_zero_points)
-
-    def problem(self, tokens: int, dtype: DType) -> Problem:
-        sides = self.rows, self.row_bytes * 8 // self.format.element.bits
-        outputs, depth = reversed(sides) if self.transpose else sides
-        return Problem(self.kind, tokens, outputs, depth, self.transpose, self.experts, dtype)
+        is_in_squares = self._group == (LONGEST_SPAN, LONGEST_SPAN) and not self.halves_in_turn
+        scale_bytes = self.scales.dtype.itemsize
+        return WeightKind(self.format.element, span, scale_bytes, has_zero_points, is_in_squares)
 
     def struct(self, plan: Plan, tabled: bool, longest_span: int = LONGEST_SPAN) -> Struct:
         """A kernel that gains nothing from spans past `longest_span` has fewer variants."""

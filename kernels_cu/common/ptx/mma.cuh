@@ -66,3 +66,7 @@ DEVICE void pin(float& value) {
 DEVICE void pin(u32& value) {
   asm volatile("" : "+r"(value)::"memory");
 }
+
+DEVICE void pin(int& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}

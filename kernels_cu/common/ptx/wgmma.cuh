@@ -22,29 +22,31 @@ DEVICE u64 describe_matrix(const void* start) {
     " %45, %46, %47"
 #define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60," \
     " %61, %62, %63"
-#define NAMES_160 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76," \
-    " %77, %78, %79"
-#define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92," \
-    " %93, %94, %95"
+#define NAMES_192 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76," \
+    " %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_256 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, " \
     "%107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, " \
     "%118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define BIND_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-#define BIND_16(i) BIND_8(i), BIND_8(i + 1)
-#define BIND_32(i) BIND_16(i), BIND_16(i + 2)
-#define BIND_64(i) BIND_32(i), BIND_32(i + 4)
-#define BIND_128(i) BIND_64(i), BIND_64(i + 8)
+#define BIND_8(as, i) as(sums[i][0]), as(sums[i][1]), as(sums[i][2]), as(sums[i][3])
+#define BIND_16(as, i) BIND_8(as, i), BIND_8(as, i + 1)
+#define BIND_32(as, i) BIND_16(as, i), BIND_16(as, i + 2)
+#define BIND_48(as, i) BIND_32(as, i), BIND_16(as, i + 4)
+#define BIND_64(as, i) BIND_32(as, i), BIND_32(as, i + 4)
+#define BIND_96(as, i) BIND_64(as, i), BIND_32(as, i + 8)
+#define BIND_128(as, i) BIND_64(as, i), BIND_64(as, i + 8)
+#define BIND_192(as, i) BIND_128(as, i), BIND_64(as, i + 16)
+#define BIND_256(as, i) BIND_128(as, i), BIND_128(as, i + 16)
 
-#define WGMMA_OF(type, width, operands, ...)                                       \
+#define WGMMA_OF(type, width, operands)                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type \
                " {" NAMES_##width "}, " operands ", 1, 1, 1, 0;"                   \
-               : __VA_ARGS__                                                       \
+               : BIND_##width("+f", 0)                                             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define WGMMA(width, operands, ...)                      \
+#define WGMMA(width, operands)                           \
   if constexpr (8 * kOctets == width && kSame<T, f16>) { \
-    WGMMA_OF("f16", width, operands, __VA_ARGS__);       \
+    WGMMA_OF("f16", width, operands);                    \
   } else if constexpr (8 * kOctets == width) {           \
-    WGMMA_OF("bf16", width, operands, __VA_ARGS__);      \
+    WGMMA_OF("bf16", width, operands);                   \
   } else
 // clang-format on
 
@@ -53,15 +55,14 @@ DEVICE u64 describe_matrix(const void* start) {
 template <class T, int kOctets>
 DEVICE void wgmma(float (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
   // clang-format off
-  WGMMA(16, "{%8, %9, %10, %11}, %12", BIND_16(0))
-  WGMMA(32, "{%16, %17, %18, %19}, %20", BIND_32(0))
-  WGMMA(48, "{%24, %25, %26, %27}, %28", BIND_32(0), BIND_16(4))
-  WGMMA(64, "{%32, %33, %34, %35}, %36", BIND_64(0))
-  WGMMA(96, "{%48, %49, %50, %51}, %52", BIND_64(0), BIND_32(8))
-  WGMMA(128, "{%64, %65, %66, %67}, %68", BIND_128(0))
-  WGMMA(160, "{%80, %81, %82, %83}, %84", BIND_128(0), BIND_32(16))
-  WGMMA(192, "{%96, %97, %98, %99}, %100", BIND_128(0), BIND_64(16))
-  WGMMA(256, "{%128, %129, %130, %131}, %132", BIND_128(0), BIND_128(16))
+  WGMMA(16, "{%8, %9, %10, %11}, %12")
+  WGMMA(32, "{%16, %17, %18, %19}, %20")
+  WGMMA(48, "{%24, %25, %26, %27}, %28")
+  WGMMA(64, "{%32, %33, %34, %35}, %36")
+  WGMMA(96, "{%48, %49, %50, %51}, %52")
+  WGMMA(128, "{%64, %65, %66, %67}, %68")
+  WGMMA(192, "{%96, %97, %98, %99}, %100")
+  WGMMA(256, "{%128, %129, %130, %131}, %132")
   static_assert(kOctets < 0, "no wgmma of this width");
   // clang-format on
 }

@@ -84,9 +84,23 @@ struct Rows {
   const Words<4>* x;
   Words<4>* sorted;
   i64 length;
-  Divider vectors;  // by the length
-  Divider slots;    // pairs that share a row of x
+  Divider vectors;      // by the length
+  Divider slots;        // pairs that share a row of x
+  const float* scales;  // of 8-bit rows, which go with them
+  float* sorted_scales;
+  int scales_per_row;
 };
+
+DEVICE void copy_scales(const Rows& rows, const int* positions, int first_pair, int pairs) {
+  const int count = rows.scales_per_row;
+  const int lanes = count > 1 ? kWarp : 1;  // for each pair
+  for (int pair = threadIdx.x / lanes; pair < pairs; pair += kSortThreads / lanes) {
+    const float* source = rows.scales + rows.slots.quotient(first_pair + pair) * count;
+    for (int i = threadIdx.x % lanes; i < count && positions[pair] >= 0; i += lanes) {
+      rows.sorted_scales[i64(positions[pair]) * count + i] = source[i];
+    }
+  }
+}
 
 // A thread's next vectors, among those of the rows of some consecutive pairs.
 struct RowCopier {
@@ -176,6 +190,7 @@ __global__ void __launch_bounds__(kSortThreads)
       if (first > 0 || first_pair > start) copier.load(first_pair, pairs, first);
       copier.store(positions, pairs, first);
     }
+    if (rows.scales_per_row) copy_scales(rows, positions, first_pair, pairs);
     __syncthreads();
   }
 }

@@ -42,7 +42,7 @@ struct Factors {
 
   DEVICE static bool is_direct(u32 scale) {
     const u32 size = bits_of(Encoding::decode(scale)) & kMagnitudeBits;
-    return kAlwaysDirect || size == 0 || (size >= bits_of(kLowest) && size <= bits_of(kHighest));
+    return kAlwaysDirect | (size == 0) | ((size >= bits_of(kLowest)) & (size <= bits_of(kHighest)));
   }
 
   DEVICE static float factor(u32 scale) {

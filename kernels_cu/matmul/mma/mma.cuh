@@ -14,13 +14,13 @@ DEVICE constexpr int registers_each(int threads) {
   return 65536 / threads / 8 * 8;
 }
 
+// A is what weights are decoded to, and B what x is when it is multiplied. See also bytes.cuh.
 template <class A, class B, class Sum>
 struct Mma;
 
 template <class T>
 struct Mma<T, T, float> {
-  using Operand = T;  // what weights are decoded to
-  using Input = T;    // the type of x
+  using Operand = T;
 
   // By a warp, with both sides in registers.
   DEVICE static void add(float (&sums)[4], const u32 (&weights)[4], const u32 (&x)[2]) {

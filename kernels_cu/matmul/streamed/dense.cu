@@ -16,7 +16,7 @@ struct StagedShared {
 
 template <class S, int kResident, bool kStaged, class Epilogue>
 __global__ void __launch_bounds__(S::kWarps* kWarp, kResident)
-    streamed_matmul(const Words<4>* x, typename S::Weight weight, AnyFloats bias, int tokens,
+    streamed_matmul(typename S::Input x, typename S::Weight weight, AnyFloats bias, int tokens,
                     Epilogue epilogue) {
   const int first_row = blockIdx.x * S::kRows;
   const RowRange rows{0, first_row, min(S::kRows, weight.rows - first_row)};
@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(S::kWarps* kWarp, kResident)
   BlockSums<S>* sums;
   if constexpr (kStaged) {
     auto& shared = dynamic_shared<StagedShared<S>>();
-    const typename S::Staged staging{shared.rings[threadIdx.x / kWarp], x, tokens, weight.chunks};
+    const typename S::Staged staging{shared.rings[threadIdx.x / kWarp], x.values, tokens,
+                                     weight.chunks};
     sums = &shared.sums;
     sums->fill(start, weight, rows, staging, bias, prepare);
   } else {

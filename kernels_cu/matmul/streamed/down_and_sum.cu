@@ -10,8 +10,8 @@
 
 template <class S, int kSlots, int kResident, class T>
 __global__ void __launch_bounds__(kSlots* S::kWarps* kWarp, kResident)
-    down_and_sum(const Words<4>* hidden, typename S::Weight weight, AnyFloats bias, Indices indices,
-                 AnyFloats routing_weights, T* y) {
+    down_and_sum(typename S::Input hidden, typename S::Weight weight, AnyFloats bias,
+                 Indices indices, AnyFloats routing_weights, T* y) {
   __shared__ BlockSums<S> sums[kSlots];
   __shared__ float slot_weights[kSlots];
   const int first_row = blockIdx.x * S::kRows;

@@ -29,7 +29,7 @@ struct Turn {
 
 template <class S, int kResident, class Epilogue>
 __global__ void __launch_bounds__(S::kWarps* kWarp, kResident)
-    streamed_experts(const Words<4>* x, typename S::Weight weight, AnyFloats bias,
+    streamed_experts(typename S::Input x, typename S::Weight weight, AnyFloats bias,
                      UnsortedPairs pairs, Epilogue epilogue) {
   __shared__ Groups<S::kTokens> groups;
   __shared__ BlockSums<S> all_sums[2];  // in turn, so that each needs only one barrier

@@ -13,7 +13,7 @@ constexpr int kStepChunks = 4;
 // In place of a Staging: x goes straight to registers.
 struct Unstaged {};
 
-// kChunkVectors vectors of x meet a chunk of weights.
+// kChunkVectors times 16 bytes of x meet a chunk of weights.
 template <int kTokens, int kChunkVectors>
 struct Staging {
   static constexpr int kStepVectors = kStepChunks * kChunkVectors;
@@ -45,8 +45,16 @@ struct Staging {
   }
 
   // Of the values that lane 4g + t takes: those of token 8 octet + g that meet chunk t.
-  DEVICE Words<4> read(int slot, int octet, int vector) const {
+  // A Piece is 16 bytes, or 8.
+  template <class Piece>
+  DEVICE Piece read(int slot, int octet, int index) const {
+    constexpr int kPieces = sizeof(Words<4>) / sizeof(Piece);
     const u32 first = place(lane_index() / kStepChunks, lane_index() % kStepChunks * kChunkVectors);
-    return ring[slot][kOctet * octet * kStepVectors + (first ^ vector)];
+    const Words<4> whole = ring[slot][kOctet * octet * kStepVectors + (first ^ index / kPieces)];
+    if constexpr (kPieces == 1) {
+      return whole;
+    } else {
+      return {whole.word[index % 2 * 2], whole.word[index % 2 * 2 + 1]};
+    }
   }
 };

@@ -4,20 +4,25 @@
 // K. A step is four chunks: lane 4g + t takes chunk t of rows g and g + 8 of each tile, and the
 // values of token g that meet it. Each step is loaded while the one before it is multiplied.
 //
+// 8-bit inputs are widened in registers: these products wait for memory, not for arithmetic.
+//
 // Four tokens would leave half the MMA's columns empty. So each token takes two columns, which hold
 // the first and the second part of every chunk, and each part of the weights has sums of its own,
 // of which only the matching column is kept. That halves the loads and the registers for x.
 #pragma once
 
+#include <matmul/formats/inputs.cuh>
 #include <matmul/mma/wide.cuh>
 #include <matmul/streamed/cursor.cuh>
 #include <matmul/streamed/staging.cuh>
 
 // One warp's sums over its steps.
-template <class M, class W, int kTokenCount, int kWarpCount, int kTiles, bool kOnce>
+template <class M, class X, class W, int kTokenCount, int kWarpCount, int kTiles, bool kOnce>
 struct Stream {
+  using Input = X;
   using Weight = W;
-  using Decode = Dequantizer<W, typename M::Operand>;
+  using T = typename M::Operand;
+  using Decode = Dequantizer<W, T>;
   using Factor = typename Decode::Factor;
   static constexpr int kTokens = kTokenCount;
   static constexpr int kWarps = kWarpCount;
@@ -30,30 +35,44 @@ struct Stream {
   static constexpr int kStride = kWarps * kStepChunks;  // from a warp's step to its next
   static_assert(kParts <= 2);
 
-  using Staged = Staging<kTokens, kVectors>;
+  using StoredVector = Words<kVector * X::kValueBytes / sizeof(u32)>;  // of x
+  using Staged = Staging<kTokens, kVectors * X::kValueBytes / 2>;
   using RowScales = PairScales[kLaneRows];  // a half for each span of a chunk
   using Sums = float[kOctets * kParts][4];
 
   struct Step {
     Chunk<W> chunks[kLaneRows];
-    Words<4> x[kOctets][kPartVectors];
+    StoredVector x[kOctets][kPartVectors];
+    float x_scales[kOctets];  // if x has groups
   };
 
   // Where this lane's next step is. `ahead` counts its steps from there.
   struct Place {
     Cursor<W, kLaneRows, kOnce> cursor;
-    const Words<4>* x[kOctets];
+    const X& input;
+    const StoredVector* x[kOctets];
+    u32 x_rows[kOctets];
     bool has_token[kOctets];
     int chunks_left;
 
     // Past the end of K, weights stay whatever they were, and x is zeros.
     DEVICE void load_weights(Step& step, int ahead) const {
       cursor.load(step.chunks, 0, ahead * kStride, chunks_left > ahead * kStride);
+      if constexpr (X::kHasGroups) {
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          if (chunks_left > ahead * kStride) step.x_scales[octet] = x_scale(octet, ahead);
+        }
+      }
     }
 
-    DEVICE Words<4> load_x(int octet, int vector, int ahead) const {
+    DEVICE float x_scale(int octet, int ahead) const {
+      return input.scale(x_rows[octet], (cursor.chunk + ahead * kStride) * W::kChunkValues);
+    }
+
+    DEVICE StoredVector load_x(int octet, int vector, int ahead) const {
       const bool present = has_token[octet] && chunks_left > ahead * kStride;
-      return present ? x[octet][ahead * kStride * kVectors + vector] : Words<4>{};
+      return present ? x[octet][ahead * kStride * kVectors + vector] : StoredVector{};
     }
 
     DEVICE void load_x(Step& step, int ahead) const {
@@ -68,7 +87,7 @@ struct Stream {
       chunks_left -= steps * kStride;
       cursor.advance(steps * kStride);
 #pragma unroll
-      for (const Words<4>*& row : x) {
+      for (const StoredVector*& row : x) {
         row += steps * kStride * kVectors;
       }
     }
@@ -86,6 +105,7 @@ struct Stream {
     static constexpr int kPadding = 4;  // spreads a warp's stores over the banks
 
     alignas(8) float sums[kWarps][kTokens][kRows + kPadding];
+    float token_scales[kTokens];
 
     // Two neighbouring rows, summed in a fixed order.
     DEVICE void total(float (&two)[2], int token, int row) const {
@@ -96,10 +116,15 @@ struct Stream {
         two[0] = exact_add(two[0], float_of(terms.word[0]));
         two[1] = exact_add(two[1], float_of(terms.word[1]));
       }
+      if constexpr (X::kScalesSums) {
+        two[0] = exact_mul(two[0], token_scales[token]);
+        two[1] = exact_mul(two[1], token_scales[token]);
+      }
     }
   };
 
   Sums sums[kTiles] = {};
+  float token_scales[kOctets];
   bool left_some_out = false;
 
   DEVICE static int first_chunk() {
@@ -108,15 +133,17 @@ struct Stream {
 
   // `x_row(token)` is negative for a missing token.
   template <class XRow>
-  DEVICE static Place start(const W& weight, RowRange rows, const Words<4>* x, XRow x_row) {
+  DEVICE static Place start(const W& weight, RowRange rows, const X& input, XRow x_row) {
     const int column = lane_index() / kStepChunks;
     const int chunk = first_chunk();
-    Place place{{weight, rows, chunk, [&](int i) { return i * kOctet + column; }}};
+    Place place{{weight, rows, chunk, [&](int i) { return i * kOctet + column; }}, input};
+    const auto* x = reinterpret_cast<const StoredVector*>(input.values);
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       const int row = x_row(kOctet * octet + column / kParts);
-      const Words<4>* in_first_row = x + (chunk * kVectors + column % kParts * kPartVectors);
-      place.x[octet] = in_first_row + u64(u32(max(row, 0))) * u32(weight.chunks * kVectors);
+      const StoredVector* in_first_row = x + (chunk * kVectors + column % kParts * kPartVectors);
+      place.x_rows[octet] = max(row, 0);
+      place.x[octet] = in_first_row + u64(place.x_rows[octet]) * u32(weight.chunks * kVectors);
       place.has_token[octet] = row >= 0;
     }
     place.chunks_left = rows.count ? weight.chunks - chunk : -kStepChunks;
@@ -125,7 +152,7 @@ struct Stream {
 
   DEVICE static bool is_direct(const Chunk<W>& chunk) {
     constexpr int kLast = Chunk<W>::kSpans - 1;
-    return Factor::is_direct(chunk.scale(0)) && Factor::is_direct(chunk.scale(kLast));
+    return Factor::is_direct(chunk.scale(0)) & Factor::is_direct(chunk.scale(kLast));
   }
 
   DEVICE static PairScales scales_of(const Chunk<W>& chunk) {
@@ -156,6 +183,11 @@ struct Stream {
     }
   }
 
+  DEVICE static Words<4> operands_of(StoredVector x, float scale) {
+    const u32 factors = X::kHasGroups ? pack_pair<T>(scale, scale) : 0;
+    return Decode::Codes::in_order(X::template widened<T>(x, factors));
+  }
+
   // The eight weights of each row of a tile that meet one vector of x.
   DEVICE void add_vector(const Step& step, const RowScales& scales, int tile, int vector) {
     Words<4> weights[2];
@@ -175,7 +207,7 @@ struct Stream {
                         weights[1].word[k + 1]};
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        const Words<4> x = Decode::Codes::in_order(step.x[octet][vector % kPartVectors]);
+        const Words<4> x = operands_of(step.x[octet][vector % kPartVectors], step.x_scales[octet]);
         M::add(sums[tile][vector / kPartVectors + octet], a, {x.word[k], x.word[k + 1]});
       }
     }
@@ -196,7 +228,7 @@ struct Stream {
     for (int vector = 0; vector < kVectors; ++vector) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        step.x[octet][vector] = staging.read(slot, octet, vector);
+        step.x[octet][vector] = staging.template read<StoredVector>(slot, octet, vector);
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
@@ -258,7 +290,7 @@ struct Stream {
                               int vector) {
     const int in_chunk = part * kPartVectors + vector;
     const int span = Chunk<W>::span_of(in_chunk);
-    WidePairs<typename M::Operand> wide;
+    WidePairs<T> wide;
     Words<4> elements[2], x[kOctets];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -280,7 +312,9 @@ struct Stream {
     }
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      x[octet] = Decode::Codes::in_order(place.load_x(octet, vector, 0));
+      float scale = 0.0f;
+      if constexpr (X::kHasGroups) scale = place.chunks_left > 0 ? place.x_scale(octet, 0) : 0.0f;
+      x[octet] = operands_of(place.load_x(octet, vector, 0), scale);
     }
 #pragma unroll 1
     for (int k = 0; k < 4; ++k) {
@@ -317,6 +351,12 @@ struct Stream {
   // `before_x` is called once, with the first weights on their way and x not yet read.
   template <class Feed, class BeforeX>
   DEVICE void run(Place place, int chunks, const Feed& feed, BeforeX before_x) {
+    if constexpr (X::kScalesSums) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        token_scales[octet] = place.x_scale(octet, 0);
+      }
+    }
     add_direct_chunks(place, feed, before_x);
 #pragma unroll
     for (int i = 0; i < kTiles * kOctets * kParts * 4; ++i) {
@@ -334,6 +374,13 @@ struct Stream {
   DEVICE void share(Partial& partial) const {
     auto& own = partial.sums[threadIdx.x / kWarp];
     const int t = lane_index() % kStepChunks;
+    constexpr int kTokenLanes = kStepChunks * kParts;
+    if (X::kScalesSums && threadIdx.x < kWarp && lane_index() % kTokenLanes == 0) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        partial.token_scales[octet * kOctet + lane_index() / kTokenLanes] = token_scales[octet];
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const int row = i * kOctet + lane_index() / kStepChunks;

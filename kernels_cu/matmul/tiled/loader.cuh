@@ -2,26 +2,26 @@
 // to wait for its scales.
 #pragma once
 
-#include <matmul/tiled/scale_loader.cuh>
+#include <matmul/tiled/byte_scale_loader.cuh>
 
-template <class T, class W>
+template <class Input, class W>
 struct Operands {
   TensorMap x_map;  // both unused before sm_90
   TensorMap codes_map;
-  const T* x;
+  Input x;
   W weight;
 };
 
 template <class C, class Tokens>
 struct Loader {
-  using T = typename C::Instruction::Input;
+  using Input = typename C::Input;
   using W = typename C::Weight;
   using Stage = typename C::Stage;
 
   // A warp must never be two laps ahead of a barrier, whose phases it tells apart by one bit.
   static constexpr int kWarps = C::kStages < kGroupWarps ? C::kStages : kGroupWarps;
 
-  const Operands<T, W>& operands;
+  const Operands<Input, W>& operands;
   const Tokens& tokens;
   const TiledShape& shape;
   typename C::Shared& shared;
@@ -40,7 +40,7 @@ struct Loader {
 #pragma unroll
       for (int slab = 0; slab < C::kSlabs; ++slab) {
         operands.x_map.template copy_box<C::kSharers>(
-            target.x[slab] + box * kBoxBytes, stage * C::kDepth + slab * kSlabDepth,
+            target.x[slab] + box * kBoxBytes, stage * C::kDepth + slab * C::kSlabDepth,
             work.tokens.first + box * C::kBoxTokens, 0, landed);
       }
     }
@@ -76,15 +76,16 @@ struct Loader {
   DEVICE void copy_x(Stage& target, TokenTile tile, int stage) const {
     constexpr int kChunks = kSlabBytes / kChunkBytes;
     const int chunk = lane_index() % kChunks;
+    const int row_chunks = u32(shape.depth) / (kChunkBytes / Input::kValueBytes);
 #pragma unroll 2
     for (int token = lane_index() / kChunks; token < tile.count; token += kWarp / kChunks) {
-      const T* row = operands.x + i64(tile.first + token) * shape.depth;
+      const Words<4>* row = operands.x.values + i64(tile.first + token) * row_chunks;
 #pragma unroll
       for (int slab = 0; slab < C::kSlabs; ++slab) {
-        const int column = stage * C::kDepth + slab * kSlabDepth + chunk * kVector;
-        const bool present = column < shape.depth;
+        const int in_row = (stage * C::kSlabs + slab) * kChunks + chunk;
+        const bool present = in_row < row_chunks;
         copy_async(target.x[slab] + swizzled<kSlabBytes>(token, chunk),
-                   row + (present ? column : 0), present);
+                   row + (present ? in_row : 0), present);
       }
     }
   }
@@ -118,7 +119,7 @@ struct Loader {
 #pragma unroll
       for (int i = 0; i < 4 * kOctets; ++i) {
         const auto pair = [&](int t) {
-          return C::Decode::Codes::in_order(vectors[i / 4][t]).word[i % 4];
+          return DecodeOf<C>::Codes::in_order(vectors[i / 4][t]).word[i % 4];
         };
         *reinterpret_cast<Words<4>*>(octet + i / 4 * 8 * kSlabBytes +
                                      (to ^ i % 4 * kChunkBytes)) = {pair(0), pair(1), pair(2),
@@ -139,8 +140,15 @@ struct Loader {
     }
   }
 
-  DEVICE void complete(typename C::Cursor cursor, const Work& work, int stage) const {
-    load_scales<C>(shared.scales[cursor.slot], operands.weight, work.corner<C>(stage));
+  DEVICE void fill(typename C::Cursor cursor, const Work& work, int stage) const {
+    if constexpr (C::kOnBytes) {
+      const PromotionLoader<C> scales(operands.x, operands.weight, work, stage);
+      start_copies(cursor, work, stage);
+      scales.write(shared.scales[cursor.slot]);
+    } else {
+      start_copies(cursor, work, stage);
+      load_scales<C>(shared.scales[cursor.slot], operands.weight, work.corner<C>(stage));
+    }
     if constexpr (C::kReading == kReorderedX) {
       static_assert(C::kSharers == 1);
       shared.x_landed[cursor.slot].wait(cursor.parity);
@@ -174,10 +182,7 @@ struct Loader {
     each_tile<C>(first, tokens, shape, [&](const Work& work) {
 #pragma unroll 1
       for (int stage = work.first_stage; stage < work.end_stage; ++stage) {
-        if (turn == warp) {
-          start_copies(cursor, work, stage);
-          complete(cursor, work, stage);
-        }
+        if (turn == warp) fill(cursor, work, stage);
         cursor.advance();
         turn = turn + 1 == kWarps ? 0 : turn + 1;
       }

@@ -10,11 +10,6 @@
 
 #include <matmul/tiled/tiling.cuh>
 
-// The same value, which the compiler would otherwise work out anew in each stage.
-DEVICE u32 kept_in_register(u32 value) {
-  return __shfl_xor_sync(kAllLanes, value, 0);
-}
-
 template <class T>
 DEVICE T read_at(const void* start, u32 offset) {
   return *reinterpret_cast<const T*>(static_cast<const u8*>(start) + offset);
@@ -66,7 +61,7 @@ template <class C>
 struct Reader<C, kPlainX> {
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
-  using Codes = typename C::Decode::Codes;
+  using Codes = typename DecodeOf<C>::Codes;
   static constexpr bool kHasNibbles = Codes::kBits == 4;
   static constexpr int kFlip = !kHasNibbles ? 1 : C::kTiles == 2 ? 2 : 0;
   static constexpr int kStepSpans = C::kSpan < kStepDepth ? kStepDepth / C::kSpan : 1;
@@ -149,7 +144,7 @@ template <class C>
 struct Reader<C, kReorderedX> {
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
-  using Codes = typename C::Decode::Codes;
+  using Codes = typename DecodeOf<C>::Codes;
   static constexpr int kFlip = 1;
   static_assert(C::kSteps == 4 && Codes::kBits == 4);
 
@@ -246,7 +241,7 @@ struct Reader<C, kColumns> {
   DEVICE static Fragments<C::kTiles> decode(const Raw& raw) {
     Fragments<C::kTiles> decoded;
     decoded.each([&](u32& pair, int tile, int half, int eighth) {
-      pair = C::Decode::Codes::columns(raw.codes.word[eighth]).word[2 * tile + half];
+      pair = DecodeOf<C>::Codes::columns(raw.codes.word[eighth]).word[2 * tile + half];
     });
     return decoded;
   }

@@ -14,9 +14,8 @@ DEVICE const T* rows_on(const T* first, u32 rows, u32 per_row) {
 
 // For ByteRuns. A lane takes up to four scales of two neighbouring rows in a pass. Lanes lie along
 // the rows first, so that a load touches few cache lines.
-template <class C>
-struct ByteScaleLoader {
-  using Factor = typename C::Factor;
+template <class C, u32 kFiller>
+struct ScaleBytes {
   static constexpr int kSpans = C::kRowSpans < 4 ? C::kRowSpans : 4;
   static constexpr int kRowLanes = C::kRowSpans / kSpans;
   static constexpr int kPassRows = 2 * kWarp / kRowLanes;
@@ -43,7 +42,7 @@ struct ByteScaleLoader {
       const u8* source = rows_on(first, weight.stored_row(row), layout.per_row);
 #pragma unroll
       for (int span = 0; span < kSpans; span += kUnitBytes) {
-        u32 bytes = Unit(Factor::kFiller * 0x01010101);
+        u32 bytes = Unit(kFiller * 0x01010101);
         if (row < weight.rows - first_row && span < layout.per_row - first_span) {
           bytes = *reinterpret_cast<const Unit*>(source + span);
         }
@@ -63,15 +62,26 @@ struct ByteScaleLoader {
       fetch_in_units<u8>();
     }
   }
+};
+
+template <class C>
+struct RunScaleLoader {
+  using Factor = FactorOf<C>;
+  using Bytes = ScaleBytes<C, Factor::kFiller>;
+  static constexpr int kSpans = Bytes::kSpans;
+
+  Bytes bytes;
+
+  DEVICE RunScaleLoader(const typename C::Weight& weight, Corner corner) : bytes{weight, corner} {}
 
   // Calls visit(two, pass, span) with the bytes of a lane's two rows, as Factor::of_bytes takes
   // them.
   template <class Visit>
   DEVICE void each_pair(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kPasses * kSpans; ++i) {
+    for (int i = 0; i < Bytes::kPasses * kSpans; ++i) {
       const int pass = i / kSpans, span = i % kSpans;
-      const u32 even = words[pass][0], odd = words[pass][1];
+      const u32 even = bytes.words[pass][0], odd = bytes.words[pass][1];
       if constexpr (Factor::kByteGap == 1) {
         visit(__byte_perm(even, odd, span & 2 ? 0x7362 : 0x5140) >> span % 2 * 16, pass, span);
       } else {
@@ -99,11 +109,12 @@ struct ByteScaleLoader {
   }
 
   DEVICE Scaling fill(typename C::StageScales& target) {
-    fetch();
+    bytes.fetch();
     const Scaling chosen = scaling();
-    const u32 own = target.place(own_row(), own_span());
+    const u32 own = target.place(Bytes::own_row(), Bytes::own_span());
     each_pair([&](u32 two, int pass, int span) {
-      target.write(own + target.place(pass * kPassRows, span), {Factor::of_bytes(two, chosen)});
+      target.write(own + target.place(pass * Bytes::kPassRows, span),
+                   {Factor::of_bytes(two, chosen)});
     });
     return chosen;
   }
@@ -113,7 +124,7 @@ struct ByteScaleLoader {
 // two neighbouring rows in a pass.
 template <class C>
 struct GridScaleLoader {
-  using Factor = typename C::Factor;
+  using Factor = FactorOf<C>;
   using W = typename C::Weight;
   static constexpr int kPassRows = 2 * kWarp / C::kRowSpans;
   static constexpr int kPasses = C::kRows / kPassRows;
@@ -151,7 +162,7 @@ struct GridScaleLoader {
         is_direct &= Factor::is_direct(scales[pass][0]) & Factor::is_direct(scales[pass][1]);
         target.write(target.place(first + pass * kPassRows, span),
                      {Factor::of(scales[pass][0], scales[pass][1]),
-                      C::Decode::zeros_of(zeros[pass][0], zeros[pass][1])});
+                      DecodeOf<C>::zeros_of(zeros[pass][0], zeros[pass][1])});
       }
     }
     return Factor::kAlwaysDirect || __all_sync(kAllLanes, is_direct) ? kDirect : kWide;
@@ -164,8 +175,8 @@ DEVICE void load_scales(typename C::StageScales& target, const typename C::Weigh
   using Scale = typename C::Weight::Scale;
   if constexpr (Scale::kHasGroups) {
     using Loader =
-        typename Choose<Scale::Layout::kIsDense, ByteScaleLoader<C>, GridScaleLoader<C>>::Type;
+        typename Choose<Scale::Layout::kIsDense, RunScaleLoader<C>, GridScaleLoader<C>>::Type;
     const Scaling scaling = Loader{weight, corner}.fill(target);
-    if (!C::Factor::kAlwaysDirect && lane_index() == 0) target.scaling = scaling;
+    if (!FactorOf<C>::kAlwaysDirect && lane_index() == 0) target.scaling = scaling;
   }
 }

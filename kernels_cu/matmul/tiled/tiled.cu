@@ -3,14 +3,16 @@
 // Layout:   x is [tokens, depth], W is [experts, N, K] (formats/weight.cuh), and y is
 //           [tokens, outputs].
 // Threads:  the last warpgroup fills a ring of stages in shared memory (loader.cuh), and the others
-//           multiply (multiplier.cuh), with TMA and wgmma on sm_90, and with cp.async and mma.sync
-//           elsewhere. If tiles are few, the blocks of a cluster share one, and add their sums in
-//           order of rank through each other's shared memory. If they are many, two blocks with the
-//           same tokens may each load half of x for both.
+//           multiply (multiplier.cuh, or byte_multiplier.cuh for 8-bit inputs), with TMA and wgmma
+//           on sm_90, and with cp.async and mma.sync elsewhere. If tiles are few, the blocks of a
+//           cluster share one, and add their sums in order of rank through each other's shared
+//           memory. If they are many, two blocks with the same tokens may each load half of x for
+//           both.
 // Needs:    x and W aligned to 16 bytes. If the depth is split, a cluster for each tile.
 #include <common/ptx/cluster.cuh>
 #include <common/ptx/memory.cuh>
 #include <matmul/epilogue.cuh>
+#include <matmul/tiled/byte_multiplier.cuh>
 #include <matmul/tiled/loader.cuh>
 #include <matmul/tiled/multiplier.cuh>
 
@@ -26,11 +28,14 @@ struct Finisher {
   const TiledShape& shape;
   typename C::Shared& shared;
   int warp;
-  Reader<C> reader{warp};
 
   static constexpr int kWidth = C::kTokens;
   // An expert's last tile is seldom full, but the largest tiles have no registers for a choice.
-  using Sums = Multiplier<C, Tokens::kRouted && (C::kTiles == 1 || kWidth < 128)>;
+  static constexpr bool kNarrows = Tokens::kRouted && (C::kTiles == 1 || kWidth < 128);
+  using Sums =
+      typename Choose<C::kOnBytes, ByteMultiplier<C, kNarrows>, Multiplier<C, kNarrows>>::Type;
+
+  typename Sums::Reading reader{warp};
 
   // The sums of a whole tile fit where its stages were.
   static constexpr bool kCanSplit =
@@ -57,7 +62,9 @@ struct Finisher {
         rows[first / kWarp] = tokens.y_row(work.tokens.first + token);
       }
     };
-    constexpr bool kHasSpareRegisters = !Tokens::kRouted || C::kTiles == 1;
+    constexpr bool kHasSpareRegisters = C::kOnBytes
+                                            ? kWidth < 256 || (!Tokens::kRouted && W::kBits == 4)
+                                            : !Tokens::kRouted || C::kTiles == 1;
     if (kHasSpareRegisters) load_for_epilogue();
     Sums multiplier{reader, work.tokens.count};
     multiplier.run(shared, cursor, weight, work, shape.depth);
@@ -149,20 +156,24 @@ struct Finisher {
 
 // How a block's registers are shared out on sm_90, where loaders can give theirs to multipliers.
 // Those want their sums, two steps of weights and what is read for a third, and some for the rest.
+// With 8-bit inputs they also hold the products that wait to be promoted, and fewer weights.
 template <class C, class Tokens>
 struct Registers {
   static constexpr int kAtLaunch = registers_each(C::kThreads * C::kResident);
-  static constexpr int kWanted = C::kTiles * (C::kTokens / 2 + 24) + (Tokens::kRouted ? 64 : 48);
+  static constexpr int kPromoted = C::kOnBytes ? (C::kTokens < 128 ? C::kTokens / 2 : 64) - 16 : 0;
+  static constexpr int kWanted =
+      kPromoted + C::kTiles * (C::kTokens / 2 + 24) + (Tokens::kRouted ? 64 : 48);
   static constexpr bool kMoved = kHopper && kWanted > kAtLaunch;
   static constexpr int kLoader = C::kTiles * C::kTokens >= 256 || C::kResident > 1 ? 40 : 56;
   static constexpr int kMultiplier = (kAtLaunch + (kAtLaunch - kLoader) / C::kGroups) / 8 * 8;
 };
 
 template <class C, class Tokens, class Epilogue>
-__global__ void __launch_bounds__(C::kThreads, C::kResident) tiled_matmul(
-    const __grid_constant__ Operands<typename C::Instruction::Input, typename C::Weight> operands,
-    const __grid_constant__ AnyFloats bias, const __grid_constant__ Tokens tokens,
-    const __grid_constant__ Epilogue epilogue, const __grid_constant__ TiledShape shape) {
+__global__ void __launch_bounds__(C::kThreads, C::kResident)
+    tiled_matmul(const __grid_constant__ Operands<typename C::Input, typename C::Weight> operands,
+                 const __grid_constant__ AnyFloats bias, const __grid_constant__ Tokens tokens,
+                 const __grid_constant__ Epilogue epilogue,
+                 const __grid_constant__ TiledShape shape) {
   auto& shared = with_address_in_register(dynamic_shared<typename C::Shared>());
   const int warp = uniform(threadIdx.x / kWarp);
   if (warp == C::kWarps && lane_index() < C::kStages) {
@@ -174,7 +185,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) tiled_matmul(
       if (lane_index() < 2) (lane_index() ? operands.x_map : operands.codes_map).prefetch();
     }
   }
-  C::Decode::template prepare<C::kThreads>();
+  if constexpr (C::kOnBytes) {
+    fill_e4m3_tables<C>();
+  } else {
+    DecodeOf<C>::template prepare<C::kThreads>();
+  }
   // Whatever does not need the kernel before this one is done while that drains.
   if (Tokens::kRouted) await_inputs();
   const Work first = Work::at<C>(blockIdx.y, tokens, shape);

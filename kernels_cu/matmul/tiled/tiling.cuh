@@ -1,18 +1,23 @@
 // The tiles of tiled.cu: their sizes, and their place in shared memory.
 //
 // "Outputs" run along a row of y, and "depth" along a row of x. They are N and K in x W^T, and
-// change places in x W. A stage is a stretch of the depth, made of steps of 32: two MMAs each.
+// change places in x W. A stage is a stretch of the depth, made of steps of 32.
 #pragma once
 
 #include <common/ptx/async_copy.cuh>
-#include <matmul/formats/weight.cuh>
 #include <matmul/mma/mma.cuh>
+#include <matmul/tiled/stage_scales.cuh>
 
 constexpr int kGroupWarps = 4;  // in a warpgroup
 constexpr int kGroupThreads = kGroupWarps * kWarp;
 constexpr int kStepDepth = 32;
-constexpr int kSlabBytes = 128;  // of each token: two steps, and the width of the swizzle
-constexpr int kSlabDepth = 2 * kStepDepth;
+constexpr int kSlabBytes = 128;  // of each token: the width of the swizzle
+
+// The same value, made just here. The compiler would otherwise work it out anew at each use, or
+// long before, whichever it takes to be cheaper.
+DEVICE u32 kept_in_register(u32 value) {
+  return __shfl_xor_sync(kAllLanes, value, 0);
+}
 
 // Where a chunk lies among rows of kRowBytes, so that eight rows never share a bank. TMA and wgmma
 // know this layout as their swizzle.
@@ -29,13 +34,16 @@ enum Reading {
   kColumns,     // x W
 };
 
-template <class M, class W, int kTokenCount, int kGroupCount, int kTileCount, int kStepCount,
-          int kStageCount, int kResidentCount, Reading kHow, int kSharerCount>
+template <class M, class X, class W, int kTokenCount, int kGroupCount, int kTileCount,
+          int kStepCount, int kStageCount, int kResidentCount, Reading kHow, int kSharerCount,
+          bool kIsInvariant>
 struct Tiling {
   using Instruction = M;
   using Weight = W;
-  using Decode = Dequantizer<W, typename M::Operand>;
-  using Factor = typename Decode::Factor;
+  using Input = X;
+  static constexpr bool kOnBytes = X::kValueBytes == 1;
+  // The order of each sum must not depend on the sizes below: see multiplier.cuh.
+  static constexpr bool kInvariant = kIsInvariant;
 
   static constexpr int kTokens = kTokenCount;
   static constexpr int kGroups = kGroupCount;       // warpgroups that multiply
@@ -52,6 +60,7 @@ struct Tiling {
   static constexpr int kRun = 2 * kTiles;  // consecutive outputs that a lane holds
   static constexpr int kOutputs = kWarps * kTiles * kTileRows;
   static constexpr int kDepth = kSteps * kStepDepth;
+  static constexpr int kSlabDepth = kSlabBytes / X::kValueBytes;
   static constexpr int kSlabs = kDepth / kSlabDepth;
   static constexpr int kBoxTokens = kTokens % 64 ? kTokens : 64;  // copied at once
 
@@ -68,43 +77,8 @@ struct Tiling {
     u8 codes[kRows * kRowBytes];
   };
 
-  // The PairScales of a stage, as a plane of factors and perhaps one of zeros.
-  struct alignas(16) StageScales {
-    static constexpr int kPitch = kRows + (kSpan == 16 ? 8 : 16);  // against bank conflicts
-    static constexpr int kPlane = kRowSpans * kPitch;
-
-    u16 planes[W::Scale::kHasGroups ? (1 + W::kHasZeroPoints) * kPlane : 8];
-    Scaling scaling;
-
-    // In bytes. What a lane needs for a step lies together: transposed, lane t wants rows 2t and
-    // 2t + 1 of every eight.
-    DEVICE static u32 place(u32 row, u32 span) {
-      const u32 by_lane = row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
-      return (span * kPitch + (kTransposed ? by_lane : row)) * sizeof(u16);
-    }
-
-    template <class Pairs>
-    DEVICE Pairs& at(int plane, u32 place) const {
-      return *(Pairs*)(reinterpret_cast<const u8*>(planes + plane * kPlane) + place);
-    }
-
-    // Of an even row and the next.
-    DEVICE void write(u32 place, PairScales scales) {
-      at<u32>(0, place) = scales.factors;
-      if constexpr (W::kHasZeroPoints) at<u32>(1, place) = scales.zeros;
-    }
-
-    template <int kCount>
-    DEVICE void read(PairScales* scales, u32 place) const {
-      Words<kCount> factors{}, zeros{};
-      if constexpr (W::Scale::kHasGroups) factors = at<Words<kCount>>(0, place);
-      if constexpr (W::kHasZeroPoints) zeros = at<Words<kCount>>(1, place);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        scales[i] = {factors.word[i], zeros.word[i]};
-      }
-    }
-  };
+  using StageScales = typename Choose<kOnBytes, PromotionScales<Input, W, kTokens, kRows>,
+                                      FactorScales<W, kRows, kRowSpans, kTransposed>>::Type;
 
   struct Shared {
     Stage stages[kStages];
@@ -127,3 +101,9 @@ struct Tiling {
     }
   };
 };
+
+// For 16-bit inputs.
+template <class C>
+using DecodeOf = Dequantizer<typename C::Weight, typename C::Instruction::Operand>;
+template <class C>
+using FactorOf = typename DecodeOf<C>::Factor;

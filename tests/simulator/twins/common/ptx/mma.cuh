@@ -62,3 +62,4 @@ inline void mma_16x8x8_tf32(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
+inline void pin(int&) {}

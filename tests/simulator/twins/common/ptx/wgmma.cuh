@@ -8,15 +8,17 @@ inline u64 describe_matrix(const void* start) {
   return u64(start) / 16;
 }
 
+// This lane's first or second word of b, as a warp's MMA takes it.
+inline u32 word_of_b(u64 b, int octet, int second) {
+  const int lane = simulated_lane();
+  const u64 address = b * 16 + (octet * 8 + lane / 4) * 128 + lane % 4 * 4 + second * 16;
+  return *reinterpret_cast<const u32*>(address ^ (address >> 7) % 8 << 4);
+}
+
 template <class T, int kOctets>
 void wgmma(float (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
-  const int lane = simulated_lane();
-  const auto word = [](u64 address) {
-    return *reinterpret_cast<const u32*>(address ^ (address >> 7) % 8 << 4);
-  };
   for (int octet = 0; octet < kOctets; ++octet) {
-    const u64 address = b * 16 + (octet * 8 + lane / 4) * 128 + lane % 4 * 4;
-    mma_16x8x16<T>(sums[octet], a, {word(address), word(address + 16)});
+    mma_16x8x16<T>(sums[octet], a, {word_of_b(b, octet, 0), word_of_b(b, octet, 1)});
   }
 }
 
