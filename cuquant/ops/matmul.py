@@ -124,6 +124,7 @@ def matmul(
     """NumPy's ``a @ b``, where one side at least is a quantized matrix. So does the operator.
 
     ``x @ q.T`` is ``linear(x, q)``, and ``x @ q`` is ``linear(x, q, transpose=True)``.
+    torch.compile cannot trace ``@`` between two QuantizedArrays, so call this function there.
 
     Parameters
     ----------
