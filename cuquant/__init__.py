@@ -35,6 +35,7 @@ from cuquant.ops.activations import (
     srelu,
     swiglu,
 )
+from cuquant.ops.calibration import quantize_calibrated
 from cuquant.ops.hadamard import hadamard
 from cuquant.ops.joining import concatenate, stack
 from cuquant.ops.matmul import linear, matmul
@@ -76,6 +77,7 @@ __all__ = [
     "qgelu",
     "qgelu_backward",
     "quantize",
+    "quantize_calibrated",
     "reglu",
     "reglu_backward",
     "relu",
