@@ -68,6 +68,11 @@ class Conversion:
         self._check_ahead()
         self._shared_peaks: dict[tuple[str, ...], float | None] = {}
         self._tallies: dict[str, Tally] = {}
+        self.ready: dict[str, QuantizedArray] = {}  # to write in place of some of `chosen`
+
+    @property
+    def chosen(self) -> list[Entry]:
+        return list(self._chosen.values())
 
     @property
     def nbytes(self) -> int:
@@ -112,6 +117,9 @@ class Conversion:
         if self._format == UNPACKED:
             unpacked, self._tallies[name] = self._weight(name, tensor).unpack()
             return unpacked
+        if name in self.ready:
+            self._tallies[name] = self._weight(name, tensor).tally(self.ready[name])
+            return self.ready[name]
         peak = self._shared_peak(name)
         if quantizer is None or (peak is None and self._is_converted(name, tensor)):
             self._tallies[name] = Tally(size, tensor.nbytes)

@@ -164,6 +164,13 @@ class Weight:
                 tally.add(Tally(signal=signal, noise=self._noise(slab, rounded, quantizer.format)))
         return tallies
 
+    def tally(self, q: QuantizedArray) -> Tally:
+        """Of the tensor as it was quantized elsewhere."""
+        tally, theirs = Tally(q.size, q.nbytes), Weight(self.name, q, self._xp, self._is_in_out)
+        for (_, _, slab), (_, _, rounded) in zip(self._slabs(), theirs._slabs(), strict=True):
+            tally.add(Tally(signal=self._signal(slab), noise=self._noise(slab, rounded, q.format)))
+        return tally
+
     def quantize(
         self, quantizer: Quantizer, peak: float | None = None
     ) -> tuple[QuantizedArray, Tally]:

@@ -10,9 +10,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import cuquant
-from cuquant.cli import compare, convert, demo, info, text
+from cuquant.cli import compare, convert, demo, evaluate, info, text
 
-COMMANDS = {"demo": demo, "info": info, "convert": convert, "compare": compare}
+COMMANDS = {"demo": demo, "info": info, "convert": convert, "compare": compare, "evaluate": evaluate}
 SIGNALLED = 128  # plus the signal's number is the exit status, as in a shell
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 

@@ -6,13 +6,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 import cuquant as cq
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.conversion import UNPACKED, Conversion, Report
 from cuquant.checkpoints.output import WRITERS
 from cuquant.checkpoints.weights import Tally
-from cuquant.cli import devices, patterns, text
+from cuquant.cli import devices, patterns, samples, text
 from cuquant.core.formats import FORMATS, Block
+from cuquant.ops.calibration import calibrating_quantizer
 
 DEFAULT_LAYOUT = "cuquant"
 
@@ -44,6 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"how to store the weights (default: {DEFAULT_LAYOUT}). transformers and vLLM open "
         "compressed-tensors. Without --format, only the layout changes",
     )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="fit 4-bit weights to what a language model computes on this text",
+    )
+    samples.add_arguments(parser)
     patterns.add_arguments(parser)
     devices.add_argument(parser)
 
@@ -67,6 +77,10 @@ def _format(args: argparse.Namespace) -> cq.Quantizer | Literal["bfloat16"] | No
 
 def run(args: argparse.Namespace) -> None:
     format, layout = _format(args), args.layout or DEFAULT_LAYOUT
+    if args.calibration and not isinstance(format, cq.Quantizer):
+        raise ValueError("--calibration needs a --format to quantize to")
+    if not args.calibration and (args.samples, args.length) != (None, None):
+        raise ValueError("--samples and --length do not apply without --calibration")
     source = Checkpoint(args.source)
     xp, place = devices.choose(args.device)
     conversion = Conversion(
@@ -78,17 +92,44 @@ def run(args: argparse.Namespace) -> None:
         exclude=args.exclude,
         xp=xp,
     )
+    notes = _calibrate(args, source, conversion, xp is not np) if args.calibration else []
     with text.progress(conversion.nbytes) as bar:
         report = conversion.run(bar.update)
     text.field("Ran on", place)
     _print_tensors(report, args.format or f"the {layout} layout")
     _print_size(source, args.target.expanduser())
     _print_error(report.converted)
+    for label, note in notes:
+        text.field(label, note)
     for name in report.left_out:
         text.field("Left out", name)
     for caution in report.cautions:
         text.field("Caution", caution)
     text.field("Opens in", report.readers)
+
+
+def _calibrate(
+    args: argparse.Namespace, source: Checkpoint, conversion: Conversion, is_gpu: bool
+) -> list[tuple[str, str]]:
+    """Give the conversion its weights, and return the report's lines about them."""
+    quantizer = calibrating_quantizer("--calibration", _format(args), {})
+    batches = samples.read(args, source, args.calibration)
+    from cuquant.nn.calibration import NOT_REACHED
+    from cuquant.nn.calibration_checkpoint import CheckpointCalibration
+
+    chosen, device = conversion.chosen, samples.torch_device(is_gpu)
+    calibration = CheckpointCalibration(source, chosen, quantizer, device)
+    with text.steps(len(calibration.layers), "layer") as bar:
+        conversion.ready, (ours, nearest) = calibration.run(batches, bar.update)
+    tokens = text.count(sum(batch.numel() for batch in batches), "token")
+    notes = [
+        ("Calibrated", f"{text.count(len(conversion.ready), 'tensor')} on {tokens}"),
+        ("Output error", f"{ours:.2%} RMS a layer, where rounding it to nearest has {nearest:.2%}"),
+    ]
+    if rest := [entry.name for entry in chosen if entry.name not in conversion.ready]:
+        rounded = f"{text.count(len(rest), 'tensor')}, such as {rest[0]}"
+        notes.append(("Only rounded", f"{rounded} ({NOT_REACHED})"))
+    return notes
 
 
 def _print_tensors(report: Report, result: str) -> None:

@@ -19,6 +19,10 @@ def progress(nbytes: int) -> Any:
     return tqdm(total=nbytes, unit="B", unit_scale=True, leave=False, disable=None)
 
 
+def steps(total: int, unit: str, items: Any = None) -> Any:
+    return tqdm(items, total=total, unit=unit, leave=False, disable=None)
+
+
 def size(nbytes: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:

@@ -1,0 +1,40 @@
+"""Measure a language model's perplexity on a text, and how far it strays from the original."""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+from cuquant.checkpoints.checkpoint import Checkpoint
+from cuquant.cli import devices, samples, text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model folder, packed or not")
+    parser.add_argument("--text", type=Path, metavar="TEXT_FILE", required=True, help="in UTF-8")
+    parser.add_argument("--against", type=Path, metavar="ORIGINAL", help="a folder to compare with")
+    samples.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    devices.add_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from cuquant.nn.evaluation import evaluate
+    from cuquant.nn.evaluation_inputs import load_unpacked
+
+    sources = [Checkpoint(path) for path in (args.model, args.against) if path]
+    batches = samples.read(args, sources[-1], args.text)
+    xp, place = devices.choose(args.device)
+    device = samples.torch_device(xp is not np)
+    model, *originals = (load_unpacked(source, device).to(device) for source in sources)
+    with text.steps(len(batches), "batch", batches) as bar:
+        results = evaluate(model, originals[0] if originals else None, bar)
+    if args.json:
+        print(json.dumps(results))
+        return
+    text.field("Ran on", place)
+    text.field("Perplexity", f"{results['perplexity']:.2f}")
+    if originals:
+        text.field("KL", f"{results['kl']:.4f} nats a token")
+        text.field("Top 1", f"{results['top1']:.1%} of first choices are the original's")

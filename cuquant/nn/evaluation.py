@@ -1,0 +1,43 @@
+"""Measures a language model on a text, and how far it strays from another."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+POSITIONS = 64  # at a time, since each has a probability for the whole vocabulary
+
+
+@torch.no_grad()
+def evaluate(
+    model: torch.nn.Module, original: torch.nn.Module | None, batches: Iterable[torch.Tensor]
+) -> dict[str, float]:
+    """Means over the tokens that are predicted: all but the first of each window."""
+    sums: Counter[str] = Counter()
+    count = 0
+    for batch in batches:
+        for window in batch.to(model.device):
+            logits = [
+                each(window[None], use_cache=False).logits[0, :-1].split(POSITIONS)
+                for each in (model, original)
+                if each is not None
+            ]
+            for targets, *pieces in zip(window[1:].split(POSITIONS), *logits, strict=True):
+                sums.update(_sums(targets, *(piece.float().log_softmax(-1) for piece in pieces)))
+                count += len(targets)
+    means = {name: float(total) / count for name, total in sums.items()}
+    return {"perplexity": float(torch.tensor(means.pop("loss")).double().exp()), **means}
+
+
+def _sums(
+    targets: torch.Tensor, ours: torch.Tensor, theirs: torch.Tensor | None = None
+) -> dict[str, float]:
+    """Of log probabilities."""
+    sums = {"loss": -ours.gather(-1, targets[:, None]).sum().item()}
+    if theirs is not None:
+        if theirs.shape != ours.shape:
+            sizes = f"{ours.shape[-1]} and {theirs.shape[-1]}"
+            raise ValueError(f"the models' vocabularies differ: they have {sizes} tokens")
+        sums["kl"] = (theirs.exp() * (theirs - ours)).sum().item()
+        sums["top1"] = (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
+    return sums
