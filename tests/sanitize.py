@@ -12,6 +12,7 @@ import numpy as np
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
 from cuquant.interop import call
+from cuquant.ops.calibration.sweep import SWEEP
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from tests.backends import BACKENDS
 from tests.products import FAST_PAIRS, WEIGHTS, sketched_weight
@@ -41,6 +42,8 @@ def quantizers(array):
     yield partial(round_trip, (9, 1101), FLOAT16, "int4", block=512, symmetric=False)
     yield partial(round_trip, (2, 4100), BFLOAT16, "int4", block="row", symmetric=False)
     yield delayed
+    shapes = (16, 131), (16, 131), (16, 16), (16,), (1, 3, 131), (1, 3, 131)
+    yield partial(call, SWEEP, "nf4", tuple(array(shape, FLOAT32) for shape in shapes))
     yield partial(cq.swizzle_scales, array((130, 7), UINT8))
     yield partial(cq.prune, array((3, 5, 11), BFLOAT16), array((3, 1, 11), UINT8))
 

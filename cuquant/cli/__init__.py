@@ -12,7 +12,13 @@ from typing import Any, NoReturn
 import cuquant
 from cuquant.cli import compare, convert, demo, evaluate, info, text
 
-COMMANDS = {"demo": demo, "info": info, "convert": convert, "compare": compare, "evaluate": evaluate}
+COMMANDS = {
+    "demo": demo,
+    "info": info,
+    "convert": convert,
+    "compare": compare,
+    "evaluate": evaluate,
+}
 SIGNALLED = 128  # plus the signal's number is the exit status, as in a shell
 STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
 

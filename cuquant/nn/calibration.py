@@ -25,7 +25,7 @@ NOT_REACHED = "outside the model's blocks, not reached by the samples, or of an 
 
 
 class Calibration:
-    """`run` fills `weights`, and leaves the model as it was.
+    """It leaves the model as it was.
 
     With a `device`, each block visits it in turn. `dtype` stands for that of the weights.
     """
@@ -40,7 +40,7 @@ class Calibration:
     ) -> None:
         self._model, self._quantizer, self._device, self._dtype = model, quantizer, device, dtype
         self._layers = [each for each in layers if each.weights == MATRIX or _is_routed(each)]
-        self.weights: dict[str, list[QuantizedArray]] = {}  # by layer, as its `matrices`
+        self._weights: dict[str, list[QuantizedArray]] = {}
         self._errors: list[torch.Tensor] = []
         self._rounded: dict[torch.nn.Parameter, torch.Tensor] = {}  # in the block at hand
 
@@ -51,7 +51,10 @@ class Calibration:
 
     def run(
         self, samples: Iterable[Any], on_progress: Callable[[int], object] = lambda layers: None
-    ) -> None:
+    ) -> dict[str, list[QuantizedArray]]:
+        """The `matrices` of each layer that the samples reach, quantized, by the layer's name."""
+        if isinstance(samples, Mapping | torch.Tensor):
+            raise TypeError("calibration must be an iterable of batches; put this one in a list")
         inputs = [_as_call(sample) for sample in samples]
         if not inputs:
             raise ValueError("calibration holds no samples")
@@ -75,6 +78,7 @@ class Calibration:
                     if block is not blocks[-1]:
                         hidden = [self._both(replays.pop(0), Replay.run) for _ in inputs]
                     self._rounded.clear()
+        return self._weights
 
     def _split(self, inputs: list[Call]) -> tuple[list[torch.nn.Module], list[Sequence[Call]]]:
         """The blocks, and each one's call for each batch. Any other model is one block."""
@@ -163,7 +167,8 @@ class Calibration:
         rounded = dequantize(q, FLOAT32).to(weight.dtype)
         self._rounded[weight] = rounded.mT if layer.is_in_out else rounded
         home = "cpu" if self._device else weight.device
-        self.weights.setdefault(layer.name, []).append(q.map(lambda part: part.to(home, copy=True)))
+        kept = q.map(lambda part: part.to(home, copy=True))
+        self._weights.setdefault(layer.name, []).append(kept)
         return rounded
 
 

@@ -62,8 +62,7 @@ class CheckpointCalibration:
     ) -> tuple[dict[str, QuantizedArray], list[float]]:
         """The weights that could be calibrated, as the checkpoint names and shapes them, and
         `Calibration.errors`."""
-        self._calibration.run(batches, on_progress)
-        weights, calibrated = {}, self._calibration.weights
+        weights, calibrated = {}, self._calibration.run(batches, on_progress)
         for name, place in self._places.items():
             if place.layer.name in calibrated:
                 q = place.within(calibrated[place.layer.name]).get()

@@ -1,15 +1,18 @@
 """`quantize_model`: packs the layers of a model that is already in memory."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cuquant.core.checks import blame
+from cuquant.nn.calibration import NOT_REACHED, Calibration
 from cuquant.nn.layers import Layer, choose_layers, replace_layer, warn_of_unpacked
+from cuquant.ops.calibration import calibrating_quantizer
 from cuquant.ops.fusion import as_quantizer
 from cuquant.ops.quantization import quantize
+from cuquant.quantized.array import QuantizedArray
 from cuquant.quantized.quantizer import Quantizer
 
 
@@ -17,6 +20,7 @@ def quantize_model(
     model: torch.nn.Module,
     format: str | Quantizer,
     *,
+    calibration: Iterable[Any] | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     quantize_inputs: str | Quantizer | None = None,
@@ -32,6 +36,10 @@ def quantize_model(
     model : torch.nn.Module
         It is changed in place, a layer at a time, on the layer's own device.
     format : str or Quantizer
+    calibration : iterable, optional
+        Batches of the model's inputs, on its device: each a tensor, a tuple of arguments or a
+        mapping of keywords. 4-bit weights are then fitted to what the model computes on them, as
+        by `quantize_calibrated`. Padding counts like any other token.
     include, exclude : shell patterns
         Each matches a weight's name, or any run of its dot-separated pieces.
     quantize_inputs, batch_invariant
@@ -51,6 +59,8 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"quantize_model: model must be a module, not {type(model).__name__}")
     quantizer = weight_quantizer("quantize_model", format, options)
+    if calibration is not None:
+        calibrating_quantizer("quantize_model", quantizer, {})
     with blame("quantize_model"):
         layers = choose_layers(model, _as_patterns(include), _as_patterns(exclude))
         if not layers:
@@ -58,7 +68,12 @@ def quantize_model(
         left = {layer.name: layer.obstacle for layer in layers if layer.obstacle}
         layers = [layer for layer in layers if not layer.obstacle]
         products = {"quantize_inputs": quantize_inputs, "batch_invariant": batch_invariant}
-        pack_layers(model, layers, quantizer, products)
+        calibrated = {}
+        if calibration is not None:
+            calibrated = Calibration(model, layers, quantizer).run(calibration)
+            rounded = {each.name: NOT_REACHED for each in layers if each.name not in calibrated}
+            warn_of_unpacked("quantize_model rounds these without calibration", rounded)
+        pack_layers(model, layers, quantizer, products, calibrated)
     _tell_transformers(model)
     warn_of_unpacked("quantize_model leaves these as they are", left)
     return model
@@ -74,12 +89,17 @@ def weight_quantizer(function: str, format: Any, options: dict[str, Any]) -> Qua
 
 
 def pack_layers(
-    model: torch.nn.Module, layers: list[Layer], quantizer: Quantizer, products: dict[str, Any]
+    model: torch.nn.Module,
+    layers: list[Layer],
+    quantizer: Quantizer,
+    products: dict[str, Any],
+    calibrated: Mapping[str, list[QuantizedArray]] | None = None,
 ) -> None:
     """Empties `layers`, so that each 16-bit weight is freed before the next is quantized."""
     while layers:
         layer = layers.pop(0)
-        weights = [quantize(matrix, quantizer) for matrix in layer.matrices()]
+        weights = (calibrated or {}).get(layer.name)
+        weights = weights or [quantize(matrix, quantizer) for matrix in layer.matrices()]
         replace_layer(model, layer, layer.packed(weights, **products))
 
 

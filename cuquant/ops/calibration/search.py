@@ -145,7 +145,9 @@ class Search:
         for block, span in enumerate(self._spans(self._block)):
             candidates = self._grid.candidates(self._weight[span])
             losses = sum(
-                self._sweep(self._weight[each], None, None, importance[each], candidates.at(None))[1]
+                self._sweep(self._weight[each], None, None, importance[each], candidates.at(None))[
+                    1
+                ]
                 for each in panels
                 if span.start <= each.start < span.stop
             )
