@@ -66,7 +66,7 @@ def calls_of_blocks(
     Only the first block runs, and its output stands in for the others'.
     """
     calls: list[Call] = []
-    outputs = []
+    outputs: list[Any] = []
 
     def record(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else None

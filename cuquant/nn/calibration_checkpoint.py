@@ -40,7 +40,7 @@ class CheckpointCalibration:
         self._by_start = defaultdict(list)
         for place in _places(find_layers(self._model)):
             self._by_start[_start(place.within(place.layer.matrices()))].append(place)
-        self._places = {each.name: place for each in chosen if (place := self._find(each))}
+        self._places = {each.name: found for each in chosen if (found := self._find(each))}
         self.layers = list({p.layer.name: p.layer for p in self._places.values()}.values())
         dtype = value_dtype("calibration", chosen[0].load().dtype)
         self._calibration = Calibration(self._model, self.layers, quantizer, device, dtype)
