@@ -74,7 +74,7 @@ def test_every_tiling(any_kernels, transpose, index):
 
 @pytest.mark.parametrize("tiling", STREAMED, ids=case_id)
 def test_every_streamed_tiling(kernels, tiling):
-    if tiling.shared_bytes(MXFP4) > kernels.device.shared_bytes:
+    if tiling.shared_bytes(Problem(MXFP4, 1, 1, 1)) > kernels.device.shared_bytes:
         pytest.skip("needs more shared memory")
     turn = STREAMED.index(tiling)
     for count, name in enumerate(weights_in_turn(kernels, turn), turn):

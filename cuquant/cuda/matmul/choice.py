@@ -77,6 +77,13 @@ def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
         yield tiling(warps=4, tiles=2, resident=4)
 
 
+def _needs_few_registers(problem: Problem) -> bool:
+    """float16's range checks take more, and so do several scales and zero points to a load."""
+    weight = problem.weight
+    has_short_groups = weight.has_zero_points and weight.span in (16, 32)
+    return bool(problem.inputs) or (problem.dtype == BFLOAT16 and not has_short_groups)
+
+
 def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streamed | None:
     pairs, are_crowded = problem.tokens, problem.tokens > max(2 * experts, 8)
     if (
@@ -89,8 +96,7 @@ def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streame
         tiling = Streamed(tokens=8, warps=4, tiles=2, resident=3)
     elif pairs > 8:
         tiling = Streamed(tokens=4, warps=4, tiles=2, resident=4)
-    elif device.architecture == HOPPER and (problem.dtype == BFLOAT16 or problem.inputs):
-        # Only here do so many blocks have registers enough.
+    elif device.architecture == HOPPER and _needs_few_registers(problem):
         tiling = Streamed(tokens=4, warps=4, tiles=1, resident=6)
     else:
         tiling = Streamed(tokens=4, warps=8, tiles=2, resident=2)

@@ -233,8 +233,10 @@ def _down_and_sum(
 ) -> None:
     tokens, slots = routing_weights.shape
     room, warps, resident = (4, 3, 2) if slots <= 4 else (_SUMMED_SLOTS, 2, 1)
-    tiling = Streamed(tokens=4, warps=warps, tiles=1, resident=resident)
     problem = problem_of(routing_weights.size, hidden, down, invariant=False)
+    if problem.weight.has_zero_points and problem.weight.span == 16:
+        resident = 1  # for the registers
+    tiling = Streamed(tokens=4, warps=warps, tiles=1, resident=resident)
     stream_type, operands = stream(plan, problem, tiling, hidden, down)
     plan.launch(
         kernel(

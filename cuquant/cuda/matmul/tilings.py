@@ -175,13 +175,13 @@ def _adapted(device: Device, problem: Problem, tiling: Tiled) -> Tiled:
     return tiling
 
 
-def _has_registers(problem: Problem, tiling: Tiled) -> bool:
+def _has_registers(is_hopper: bool, problem: Problem, tiling: Tiled) -> bool:
     """Few are left beside wide sums, for a second set, two kinds of scale or a long slow path."""
     if problem.inputs:
         if tiling.groups >= 3:
             return tiling.tokens <= 64
         if problem.inputs.has_groups and problem.experts is not None:
-            return tiling.tokens <= 128
+            return tiling.tokens <= (128 if is_hopper else 32)
         return tiling.tokens <= 192 or not (
             problem.inputs.has_groups and problem.weight.scales_rows
         )
@@ -201,7 +201,7 @@ def candidates(device: Device, problem: Problem) -> list[Tiled]:
         table = (HOPPER_TRANSPOSED if is_hopper else PORTABLE_TRANSPOSED)[bits]
     else:
         table = HOPPER_FORWARD if is_hopper else PORTABLE_FORWARD
-    fitting = (tiling for tiling in table if _has_registers(problem, tiling))
+    fitting = (tiling for tiling in table if _has_registers(is_hopper, problem, tiling))
     return list(dict.fromkeys(_adapted(device, problem, tiling) for tiling in fitting))
 
 
