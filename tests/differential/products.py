@@ -5,33 +5,93 @@ import itertools
 import numpy as np
 
 import cuquant as cq
-from cuquant.core.arrays import FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT32, Spec, round_up
+from cuquant.core.arrays import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT8,
+    UINT32,
+    Spec,
+    round_up,
+)
 from cuquant.core.formats import FORMATS
 from cuquant.interop import call
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from cuquant.reference.elements import round_once
 from tests.activations import GATED, factors, side_columns, textbook
-from tests.backends import BACKENDS
 from tests.differential.activations import draw_gate_options
 from tests.differential.weights import Weights, assert_product, product
-from tests.helpers import DTYPES, HALF_DTYPES, assert_within
-
-FORMATS_ON_KERNELS = ("mxfp4",)
-GATES_ON_KERNELS = ("clamped_swiglu",)
+from tests.helpers import DTYPES, HALF_DTYPES, assert_same_bits, assert_within
 
 WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**22: 0.05}  # values
 WORK_PER_WEIGHT = 2**22  # multiplications, if that leaves room for a few tokens
 DEPTH_UNIT = 32
 MOST_TOKENS = 600
 MOST_EXPERTS = 1024
-
-
-def _is_on_host(case):
-    return case.backend is BACKENDS["reference"]
+QUANTIZED_SHARE, INVARIANT_SHARE = 0.3, 0.2  # of the families
 
 
 def _weights(case):
-    return Weights(case, case.in_turn(FORMATS if _is_on_host(case) else FORMATS_ON_KERNELS))
+    return Weights(case, case.in_turn(FORMATS))
+
+
+def _pair(case):
+    """The kinds of a quantized x and its weight: mostly those of the 8-bit tensor cores."""
+    family, fp8 = case.family, ("fp8_e4m3", "fp8_e4m3", "fp8_e5m2")
+    if family.chance(0.2):
+        return Weights(case, family.choice(list(FORMATS))), _weights(case)
+    format = family.among("int8", "mxfp4", "int4", *fp8[1:])
+    if format == "int8":
+        return [Weights(case, format, family.among("tensor", "row")) for _ in range(2)]
+    blocks = {"mxfp4": [32], "int4": [128, "row"]}.get(format, ["tensor", "row", 128, (128, 128)])
+    inputs = Weights(case, family.choice(fp8), family.among("tensor", "row", 128))
+    return inputs, Weights(case, format, family.choice(blocks))
+
+
+def _bound_for_codes(want, terms, x, weight):
+    """FP8 sums are true to 2^-9, and operands may be rounded to 16 bits unless they are exact."""
+    lengths = np.linalg.norm(np.nan_to_num(want), axis=-1, keepdims=True)
+    rounding = x.rounding(BFLOAT16) + weight.rounding(BFLOAT16) + 2.0**-22
+    return 2.0**-9 * np.maximum(terms, lengths) + rounding * terms
+
+
+def _with_quantized_inputs(case, experts=None):
+    inputs, weights = _pair(case)
+    dtype, transpose = case.family.choice(DTYPES), case.family.chance(0.1)
+    rows, outputs, depth = _draw_sizes(case, experts or 1)
+    outputs = round_up(outputs, DEPTH_UNIT) if transpose else outputs
+    weight = weights.draw(
+        (*[experts] * (experts is not None), outputs, depth), may_be_extreme=False
+    )
+    outputs, depth = (depth, outputs) if transpose else (outputs, depth)
+    sizes = weight._replace(values=abs(weight.values))
+    options = {"transpose": transpose, "dtype": dtype}
+    if experts is None:
+        x, function, routing = inputs.draw((rows, depth), may_be_extreme=False), cq.linear, []
+        want, terms = (
+            values @ (each.values if transpose else each.values.T)
+            for values, each in ((x.values, weight), (abs(x.values), sizes))
+        )
+    else:
+        indices, _ = _draw_routing(case, rows, experts)
+        x = inputs.draw((*indices.shape[: case.draws.among(1, 2)], depth), may_be_extreme=False)
+        function, routing = cq.moe_linear, [case.put(indices)]
+        want, terms = (
+            _by_expert(values, indices, each, None, BFLOAT16, transpose)[0]
+            for values, each in ((x.values, weight), (abs(x.values), sizes))
+        )
+    out = case.out(Spec(want.shape, dtype))
+    y = case.run(function, inputs.put(x), *routing, weights.put(weight), **options, out=out)
+    assert_product(y, want, _bound_for_codes(want, terms, x, weight), dtype)
+
+
+def _assert_invariant(case, function, y, by_token, *others, **options):
+    """A few of the tokens have the same bits by themselves."""
+    chosen = case.draws.numpy.permutation(len(y))[: case.draws.among(1, 3, 17)]
+    alone = case.run(function, *(case.put(each[chosen]) for each in by_token), *others, **options)
+    assert_same_bits(alone, y[chosen], "tokens by themselves")
 
 
 def _draw_sizes(case, experts=1):
@@ -51,6 +111,9 @@ def _draw_bias(case, shape):
 
 
 def linear(case):
+    if case.family.chance(QUANTIZED_SHARE):
+        _with_quantized_inputs(case)
+        return
     family, draws, weights = case.family, case.draws, _weights(case)
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
@@ -64,8 +127,9 @@ def linear(case):
 
     placed, options = weights.put(weight), {"dtype": result_dtype}
     function, operands = cq.linear, (case.put(x), placed, case.put(bias))
-    if bias is not None or draws.chance(0.4):
-        options["transpose"] = transpose
+    is_invariant = family.chance(INVARIANT_SHARE)
+    if is_invariant or bias is not None or draws.chance(0.4):
+        options |= {"transpose": transpose, "batch_invariant": is_invariant}
     elif draws.chance(0.5):
         function, operands = cq.matmul, (operands[0], placed if transpose else placed.T)
     else:
@@ -75,6 +139,8 @@ def linear(case):
         function, operands = cq.matmul, (placed.T if transpose else placed, case.put(x))
     y = case.run(function, *operands, **options, out=case.out(Spec(want.shape, result_dtype)))
     assert_product(y, want, bound, result_dtype)
+    if is_invariant and x.ndim > 1:
+        _assert_invariant(case, cq.linear, y, [x], *operands[1:], **options)
 
 
 def _draw_experts(case):
@@ -120,6 +186,9 @@ def _by_expert(x, indices, weight, bias, dtype, transpose=False):
 
 
 def moe_linear(case):
+    if case.family.chance(QUANTIZED_SHARE):
+        _with_quantized_inputs(case, _draw_experts(case))
+        return
     family, weights, experts = case.family, _weights(case), _draw_experts(case)
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
@@ -133,9 +202,13 @@ def moe_linear(case):
 
     operands = case.put(x), case.put(indices), weights.put(weight), case.put(bias)
     out = case.out(Spec(want.shape, result_dtype))
-    y = case.run(cq.moe_linear, *operands, transpose=transpose, dtype=result_dtype, out=out)
+    is_invariant = family.chance(INVARIANT_SHARE)
+    options = {"transpose": transpose, "dtype": result_dtype, "batch_invariant": is_invariant}
+    y = case.run(cq.moe_linear, *operands, **options, out=out)
     assert_product(y, want, bound, result_dtype)
     assert not y[~is_real].view(UINT8).any(), "a skipped slot is not +0"
+    if is_invariant:
+        _assert_invariant(case, cq.moe_linear, y, [x, indices], *operands[2:], **options)
 
 
 def _hidden_values(name, both, bound, dtype, options):
@@ -162,7 +235,7 @@ def _hidden_values(name, both, bound, dtype, options):
 def moe(case):
     family, draws, weights, experts = case.family, case.draws, _weights(case), _draw_experts(case)
     dtype = family.choice(HALF_DTYPES)
-    name = family.choice(GATED if _is_on_host(case) else GATES_ON_KERNELS)
+    name = family.choice(GATED)
     pairs, hidden, depth = _draw_sizes(case, 3 * experts)
     hidden = round_up(hidden, DEPTH_UNIT)
     depth = min(depth, round_up(max(WEIGHT_BUDGETS) // max(experts * hidden, 1), DEPTH_UNIT))

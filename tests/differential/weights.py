@@ -33,9 +33,9 @@ class Weight(NamedTuple):
 class Weights:
     """A family's kind of weight."""
 
-    def __init__(self, case, format):
+    def __init__(self, case, format, block=None):
         self._case, self._format, family = case, FORMATS[format], case.family
-        takes, block = self._format.scaling.options, draw_block(family, format)
+        takes, block = self._format.scaling.options, block or draw_block(family, format)
         row_scaled = "row_scaled" in takes and not isinstance(block, tuple) and family.chance(0.5)
         symmetric = "symmetric" not in takes or family.chance(0.5)
         self._scheme = Scheme(format, block, row_scaled=row_scaled, symmetric=symmetric)
@@ -133,4 +133,5 @@ def assert_product(got, want, bound, dtype):
     is_free = np.isinf(bound) & ~np.isnan(want)
     may_overflow = np.abs(want) + bound >= float(ml_dtypes.finfo(dtype).max)
     excused = is_free | (np.isinf(got) & may_overflow & (want * np.sign(got) + bound > 0))
-    assert_within(got, np.where(excused, got.astype(FLOAT64), want), bound + ulp(want, dtype))
+    rounding = ulp(np.abs(want) + bound, dtype)  # of the sum as computed
+    assert_within(got, np.where(excused, got.astype(FLOAT64), want), bound + rounding)
