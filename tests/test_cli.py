@@ -35,7 +35,18 @@ def test_demo_with_no_gpu_says_that_it_ran_on_the_host():
     assert printed["Ran on"].startswith("the host")
     assert printed["Memory"].endswith("73% saved")
     assert 9 < float(printed["Error"].partition("%")[0]) < 14
-    assert "mxfp4_matmul" not in printed
+    assert "x @ w.T" not in printed
+
+
+@pytest.mark.parametrize(
+    ("format", "saved", "error"),
+    [("nvfp4", 72, 10), ("int4", 74, 11), ("nf4", 72, 9), ("fp8_e4m3", 50, 2.6), ("int8", 50, 1)],
+)
+def test_demo_takes_any_format(capsys, format, saved, error):
+    assert main(["demo", "--format", format]) == 0
+    printed = fields(capsys.readouterr().out)
+    assert printed["Memory"].endswith(f"in {format}: {saved}% saved")
+    assert 0.7 < float(printed["Error"].partition("%")[0]) / error < 1.3
 
 
 def test_info_says_what_to_install():
@@ -78,11 +89,12 @@ def test_the_host_check_can_fail(fault):
 
 
 @pytest.mark.gpu
-def test_demo_on_a_gpu_checks_and_times(capsys):
-    assert main(["demo"]) == 0
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "int4", "int8"])
+def test_demo_on_a_gpu_checks_and_times(capsys, format):
+    assert main(["demo", "--format", format]) == 0
     printed = fields(capsys.readouterr().out)
     assert printed["Host check"].startswith("passed on 5,760 rows")
-    assert re.fullmatch(r"[\d.]+ us", printed["mxfp4_matmul"])
+    assert re.fullmatch(r"[\d.]+ us", printed["x @ w.T"])
     assert re.fullmatch(r"[\d.]+ us, [\d.]+ times as long", printed["bf16 cuBLAS"])
 
 

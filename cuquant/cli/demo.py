@@ -1,4 +1,4 @@
-"""Quantize a layer to MXFP4, multiply by it, and print the memory, error and time."""
+"""Quantize a layer, multiply by it, and print the memory, error and time."""
 
 import argparse
 from contextlib import closing
@@ -12,17 +12,26 @@ from cuquant.checkpoints import selection
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
+from cuquant.core import checks
 from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
-from cuquant.core.formats import MX_BLOCK
+from cuquant.core.formats import FORMATS
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
 MOST_HOST_VALUES = 2**24  # past this, the host checks evenly spaced rows
+DEPTH_UNIT = 32  # of a product
 MOST_COPIES = 1024  # of the weights, rotated to keep them out of the L2
 TOLERANCE = 2**-7  # of a product's norm: bfloat16's rounding, with room for the order of the sums
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        choices=FORMATS,
+        default="mxfp4",
+        metavar="NAME",
+        help=f"{checks.either(FORMATS)} (default: mxfp4)",
+    )
     parser.add_argument(
         "--weights",
         type=Path,
@@ -45,16 +54,16 @@ def run(args: argparse.Namespace) -> None:
     text.field("Layer", f"{name}, {weight.shape[0]} x {weight.shape[1]}, one token")
     if isinstance(gpu, Gpu):
         text.field("Ran on", gpu.name)
-        _run_on_gpu(x, weight)
+        _run_on_gpu(x, weight, args.format)
     else:
         text.field("Ran on", "the host, with the NumPy reference: no GPU kernel ran")
         text.field("No GPU", gpu)
-        packed = cq.quantize(weight, "mxfp4")
-        _print_cost(x, weight, packed, cq.mxfp4_matmul(x, packed))
+        packed = cq.quantize(weight, args.format)
+        _print_cost(x, weight, packed, x @ packed.T)
 
 
 def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
-    """The largest weight that `mxfp4_matmul` can take, unpacked. Of a stack, the first expert."""
+    """The largest weight that a product can take, unpacked. Of a stack, the first expert."""
     checkpoint = Checkpoint(path)
     for entry in sorted(selection.choose(checkpoint).chosen, key=lambda entry: -entry.nbytes):
         tensor = checkpoint.orientation.as_in_model(entry).load()
@@ -73,19 +82,19 @@ def _largest_matrix(path: Path) -> tuple[str, np.ndarray]:
             weight = weight[0]
         if entry.layout:
             name += " (quantized already, and unpacked first)"
-        if weight.shape[1] % MX_BLOCK == 0:
+        if weight.shape[1] % DEPTH_UNIT == 0:
             if not np.isfinite(weight).all():
                 raise ValueError(f"{name} holds NaN or infinity")
             return name, weight.copy()
-    raise ValueError(f"{path} has no weight matrix whose rows are a multiple of {MX_BLOCK} long")
+    raise ValueError(f"{path} has no weight matrix whose rows are a multiple of {DEPTH_UNIT} long")
 
 
-def _run_on_gpu(x: np.ndarray, weight: np.ndarray) -> None:
+def _run_on_gpu(x: np.ndarray, weight: np.ndarray, format: str) -> None:
     from cuquant.cuda.runtime import cupy
 
     gpu_x = cupy.asarray(x)
-    packed = cq.quantize(cupy.asarray(weight), "mxfp4")
-    y = cq.mxfp4_matmul(gpu_x, packed).get()
+    packed = cq.quantize(cupy.asarray(weight), format)
+    y = (gpu_x @ packed.T).get()
     _print_cost(x, weight, packed.get(), y)
     _check_against_host(x, weight, packed.get(), y)
     _print_times(gpu_x, packed, y)
@@ -103,7 +112,7 @@ def _relative_error(got: np.ndarray, want: np.ndarray) -> float:
 def _print_cost(x: np.ndarray, weight: np.ndarray, q: cq.QuantizedArray, y: np.ndarray) -> None:
     before, after = text.size(weight.nbytes), text.size(q.nbytes)
     saved = 1 - q.nbytes / weight.nbytes
-    text.field("Memory", f"{before} in {weight.dtype}, {after} in mxfp4: {saved:.0%} saved")
+    text.field("Memory", f"{before} in {weight.dtype}, {after} in {q.format}: {saved:.0%} saved")
     rows = _host_rows(weight)
     error = _relative_error(y[:, rows], x.astype(FLOAT32) @ weight[rows].astype(FLOAT32).T)
     text.field("Error", f"{error:.1%} of the product with unquantized weights")
@@ -113,12 +122,11 @@ def _check_against_host(
     x: np.ndarray, weight: np.ndarray, q: cq.QuantizedArray, y: np.ndarray
 ) -> None:
     rows = _host_rows(weight)
-    want = cq.quantize(weight[rows], "mxfp4")
-    if not (
-        np.array_equal(q.data[rows], want.data) and np.array_equal(q.scales[rows], want.scales)
-    ):
+    want = cq.quantize(weight, q.format)  # whole, since one scale may cover every row
+    if not (np.array_equal(q.data, want.data) and np.array_equal(q.scales, want.scales)):
         raise ValueError("the GPU's quantized bytes differ from the host's")
-    error = _relative_error(y[:, rows], cq.mxfp4_matmul(x, want))
+    want = want[rows]
+    error = _relative_error(y[:, rows], x @ want.T)
     if not error <= TOLERANCE:
         raise ValueError(f"the GPU's product differs from the host's by {error:.1e}")
     checked = text.count(len(want), "row")
@@ -133,9 +141,9 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
         return range(min(timing.copies_for_cold_cache(nbytes), MOST_COPIES))
 
     ours = timing.microseconds(
-        [partial(cq.mxfp4_matmul, x, q.map(lambda part: part.copy())) for _ in copies(q.nbytes)]
+        [partial(cq.linear, x, q.map(lambda part: part.copy())) for _ in copies(q.nbytes)]
     )
-    text.field("mxfp4_matmul", f"{ours:.1f} us")
+    text.field("x @ w.T", f"{ours:.1f} us")
     try:
         cublas = Cublas()
     except (RuntimeError, OSError):
