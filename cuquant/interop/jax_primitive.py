@@ -1,8 +1,10 @@
 """Every op as one JAX primitive, which runs on XLA's own buffers and stream."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import lru_cache, partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, NamedTuple
 
 import jax
@@ -63,10 +65,33 @@ def _callback(call: Call, run: Callable[..., None], arrays: Sequence[Array], *ex
     return buffer_callback(callback, shapes, input_output_aliases=aliases)(*arrays)[:count]
 
 
-# XLA's threads flush subnormals to zero, and so does any thread that they start. The reference
-# must not, so it runs on one that is started here.
-_HOST_THREAD = ThreadPoolExecutor(1, thread_name_prefix="cuquant")
-_HOST_THREAD.submit(int)
+class _HostThread:
+    """XLA's threads flush subnormals to zero, and so does any thread that they start. The reference
+    must not, so it runs on one that is started on import.
+
+    An executor would refuse work from a thread that outlives the main one.
+    """
+
+    def __init__(self) -> None:
+        self._work: SimpleQueue[tuple[Callable[[], None], Future[None]]] = SimpleQueue()
+        Thread(target=self._serve, name="cuquant", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            function, done = self._work.get()
+            try:
+                done.set_result(function())
+            except Exception as error:
+                done.set_exception(error)
+            del function  # with XLA's buffers
+
+    def run(self, function: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+        self._work.put((function, done))
+        done.result()
+
+
+_HOST_THREAD = _HostThread()
 
 
 def _on_host(*arrays: Array, call: Call) -> Any:
@@ -79,7 +104,7 @@ def _on_host(*arrays: Array, call: Call) -> Any:
         with np.errstate(all="ignore"):
             run_reference(call.op, call.options, values, call.results, outs)
 
-    return _callback(call, lambda _, *both: _HOST_THREAD.submit(compute, *both).result(), arrays)
+    return _callback(call, lambda _, *both: _HOST_THREAD.run(partial(compute, *both)), arrays)
 
 
 @lru_cache(maxsize=CACHED_PROGRAMS)

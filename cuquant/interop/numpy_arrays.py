@@ -47,8 +47,14 @@ def as_argument(op: Op, slot: int, value: Any) -> Array:
 
 class NumpyKind(Kind):
     def call(
-        self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
+        self,
+        op: Op,
+        options: Any,
+        operands: tuple[Array, ...],
+        outs: tuple[Array, ...],
+        owner: Any = None,
     ) -> Sequence[Array]:
+        """`owner` is another kind, whose own host arrays are to take the results."""
         count = len(operands)
         arrays: list[Any] = [
             None if value is None else as_argument(op, slot, value)
@@ -60,6 +66,10 @@ class NumpyKind(Kind):
         if any(out is not None and not out.flags.writeable for out in arrays[count:]):
             raise ValueError(f"{op.name}: out is read-only")
 
+        if owner is not None:
+            new = [spec and owner.empty_on_host(spec) for spec in specs[len(outs) :]]
+            arrays += [None if array is None else owner.to_host(array) for array in new]
+            outs = (*outs, *new)
         with np.errstate(all="ignore"):
             results = untraced(run_reference)(op, options, arrays[:count], specs, arrays[count:])
         return [*outs, *results[len(outs) :]]

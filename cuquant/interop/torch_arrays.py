@@ -89,8 +89,7 @@ class TorchArrays(GpuKind, Framework):
         self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]
     ) -> Sequence[Array]:
         if not operands[0].is_cuda:
-            results = NUMPY.call(op, options, operands, outs)[len(outs) :]
-            return [*outs, *[None if array is None else self.copy_of(array) for array in results]]
+            return NUMPY.call(op, options, operands, outs, owner=self)
         for out in outs:
             if isinstance(out, torch.Tensor):
                 self.lend(out, "out", written=True)
@@ -159,9 +158,12 @@ class TorchArrays(GpuKind, Framework):
         carrier = _INTEGERS.get(array.itemsize, array.dtype)
         return array.detach().view(carrier).numpy(force=True).view(numpy_dtype(array.dtype))
 
-    def copy_of(self, array: np.ndarray) -> Array:
+    def empty_on_host(self, spec: Spec) -> Array:
         """A tensor that owns its memory, as autograd and torch's operators expect."""
-        tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device="cpu")
+        return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
+
+    def copy_of(self, array: np.ndarray) -> Array:
+        tensor = self.empty_on_host(Spec(array.shape, array.dtype))
         self.to_host(tensor)[...] = array
         return tensor
 

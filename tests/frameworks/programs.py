@@ -107,6 +107,9 @@ def version_2(x, row_scale, indices, routing, values):
     down = cq.quantize(values[:, :32], "nvfp4")
     leaves = [leaf.detach().requires_grad_() for leaf in (x, routing)]
     y = cq.moe(leaves[0], indices, leaves[1], gate_up, down, activation="geglu", interleave=1)
+    by_rows = cq.Quantizer("fp8_e4m3", block="row")
+    codes = cq.quantize(x, by_rows)
+    quantizing = cq.moe(leaves[0], indices, leaves[1], gate_up, down, quantize_inputs=by_rows)
     return [
         *version_1(x, row_scale, indices, routing, values),
         gate_up.zero_points,
@@ -116,6 +119,14 @@ def version_2(x, row_scale, indices, routing, values):
         cq.moe_linear(x, indices, down, dtype=torch.float32),
         y.detach(),
         *torch.autograd.grad(y, leaves, x),
+        cq.linear(codes, gate_up[1], batch_invariant=True),
+        cq.linear(x, gate_up[1], quantize_inputs=by_rows),
+        codes @ down[0],
+        cq.moe_linear(codes, indices, down),
+        cq.moe_linear(x, indices, down, quantize_inputs=by_rows),
+        cq.moe(codes, indices, routing, gate_up, down),
+        quantizing.detach(),
+        *torch.autograd.grad(quantizing, leaves, x),
     ]
 
 
