@@ -77,10 +77,7 @@ struct Quantizer {
     const auto scale = scaler.scale(state.scaler, piece, driver_peak);
     Floats values;
     if constexpr (Scaler::kDivides && kIsGiven<Scaler>) {
-      values = divide_by_given<Element::kHasNan>(piece.values, scale);
-      if constexpr (kSame<Element, NF4>) {
-        values = values.map([](float v) { return fminf(fmaxf(v, -1.0f), 1.0f); });
-      }
+      values = encodable<Element>(divide_by_given<Element::kHasNan>(piece.values, scale));
     } else if constexpr (Scaler::kDivides) {
       values = divide_by_computed(piece.values.floats(), scale);
     } else {

@@ -73,13 +73,10 @@ struct Fp8 : Minifloat<kExponent, kMantissa, kLargestValue> {
     constexpr int kDropped = kFloatMantissaBits - kMantissa;
     if (value != value) return kFp8Nan;
     const float magnitude = fminf(fabsf(value), Shape::kLargest);
-    // Adding a float whose last place is the element's spacing here does the rounding.
-    const u32 binade =
-        max(bits_of(magnitude), bits_of(power_of_two(Shape::kMinExponent))) >> kFloatMantissaBits;
-    const u32 anchor = (binade + kDropped) << kFloatMantissaBits;
-    const u32 steps = bits_of(magnitude + float_of(anchor)) - anchor;
-    const u32 code = ((int(binade) - kFloatBias - Shape::kMinExponent) << kMantissa) + steps;
-    return code | (bits_of(value) & kSignBit) >> 24;
+    const float binade = Shape::binade(magnitude), anchor = binade * Shape::kAnchor;
+    const u32 steps = bits_of(magnitude + anchor) - bits_of(anchor);
+    const u32 below = (bits_of(binade) - bits_of(power_of_two(Shape::kMinExponent))) >> kDropped;
+    return (below + steps) | (bits_of(value) & kSignBit) >> 24;
   }
 
   // Two codes as a pair of f16, which holds every FP8 value.
@@ -215,6 +212,16 @@ struct NF4 {
     return values;
   }
 };
+
+// Values that a given scale may have left out of range. Only NF4 does not saturate as it encodes.
+template <class Element>
+DEVICE Floats encodable(const Floats& values) {
+  if constexpr (kSame<Element, NF4>) {
+    return values.map([](float value) { return fminf(fmaxf(value, -1.0f), 1.0f); });
+  } else {
+    return values;
+  }
+}
 
 // The nearest elements, as floats.
 template <class Element>
