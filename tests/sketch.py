@@ -71,8 +71,9 @@ class Planner(GpuKind):
     def empty(self, spec: Spec, like):
         return self(*spec), 0
 
-    def launch(self, program, addresses, like):
+    def run(self, program, addresses, like):
         self.scratch_bytes = max(self.scratch_bytes, program.scratch_bytes)
+        return self.allocate(program.allocations, addresses, like)
 
     def device(self, array):
         return 0

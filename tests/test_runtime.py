@@ -128,7 +128,8 @@ def test_another_gpu_is_entered_without_setting_a_device(monkeypatch):
     for method in ("compile", "load"):
         monkeypatch.setattr(second, method, getattr(array.gpu(0), method))
     monkeypatch.setattr(array, "gpu", lambda device: second)
-    monkeypatch.setattr(array, "launch", lambda *_: events.append("launch"))
+    run = array.run
+    monkeypatch.setattr(array, "run", lambda *call: events.append("launch") or run(*call))
     cq.quantize(array(SHAPE, BFLOAT16), "mxfp4")
     assert events == ["context 1", "launch", "pop"]
 
@@ -169,6 +170,12 @@ def test_a_late_thread_can_compile():
 
 def test_a_late_thread_can_call_a_new_kernel(gpu):
     assert in_a_late_thread(ONE_CALL, "import cupy") == "[6.0, 4.0]"
+
+
+def test_a_late_thread_can_run_a_compiled_jax_call():
+    pytest.importorskip("jax")
+    prelude = "import jax, cuquant\nsoftmax = jax.jit(cuquant.softmax)\nsoftmax(jax.numpy.ones(2))"
+    assert in_a_late_thread("print(softmax(jax.numpy.ones(2)).tolist())", prelude) == "[0.5, 0.5]"
 
 
 def test_kernels_compile_and_fail_in_the_caller_if_no_thread_starts(monkeypatch):

@@ -38,40 +38,35 @@ class CupyKind(GpuKind):
         return array, array.data.ptr
 
     def run(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
-        if 0 < program.scratch_bytes <= MOST_CARRIED_BYTES and _current_stream().is_capturing():
-            first, *others = program.allocations or [None]
-            if first is not None:
-                return self._run_carrying_scratch(program, addresses, first, others)
-        return super().run(program, addresses, like)
-
-    def _run_carrying_scratch(
-        self, program: Program, addresses: list[Any], first: Spec, others: list[Spec | None]
-    ) -> list[Array]:
-        """A graph's own allocations keep its kernels from overlapping, which short calls feel.
-
-        A result has to outlive the graph anyway, so the scratch goes behind the first.
-        """
-        offset = round_up(first.nbytes, SCRATCH_ALIGNMENT)
-        memory = cupy.cuda.alloc(offset + program.scratch_bytes)
-        results = [cupy.ndarray(*first, memory), *(spec and cupy.ndarray(*spec) for spec in others)]
-        addresses += [0 if result is None else result.data.ptr for result in results]
-        program.run(addresses, memory.ptr + offset, _current_stream().ptr)
+        stream = _current_stream()
+        if program.scratch_bytes and stream.is_capturing():
+            return self._capture(program, addresses, like, stream.ptr)
+        results = self.allocate(program.allocations, addresses, like)
+        scratch = cupy.cuda.alloc(program.scratch_bytes) if program.scratch_bytes else None
+        program.run(addresses, 0 if scratch is None else scratch.ptr, stream.ptr)
         return results
 
-    def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
-        stream = _current_stream()
-        if not program.scratch_bytes:
-            program.run(addresses, 0, stream.ptr)
-        elif stream.is_capturing():
-            # The pool would hand this memory out again while the graph still uses it.
-            scratch = cupy.cuda.runtime.mallocAsync(program.scratch_bytes, stream.ptr)
-            try:
-                program.run(addresses, scratch, stream.ptr)
-            finally:
-                cupy.cuda.runtime.freeAsync(scratch, stream.ptr)
-        else:
-            memory = cupy.cuda.alloc(program.scratch_bytes)
-            program.run(addresses, memory.ptr, stream.ptr)
+    def _capture(
+        self, program: Program, addresses: list[Any], like: Array, stream: int
+    ) -> list[Array]:
+        """Scratch memory cannot come from the pool, which would hand it out again too soon."""
+        first, *others = program.allocations or [None]
+        if first is not None and program.scratch_bytes <= MOST_CARRIED_BYTES:
+            # A graph's own allocations keep its kernels from overlapping, which short calls feel.
+            # A result has to outlive the graph anyway, so the scratch goes behind the first.
+            offset = round_up(first.nbytes, SCRATCH_ALIGNMENT)
+            memory = cupy.cuda.alloc(offset + program.scratch_bytes)
+            addresses.append(memory.ptr)
+            results = [cupy.ndarray(*first, memory), *self.allocate(others, addresses, like)]
+            program.run(addresses, memory.ptr + offset, stream)
+            return results
+        results = self.allocate(program.allocations, addresses, like)
+        scratch = cupy.cuda.runtime.mallocAsync(program.scratch_bytes, stream)
+        try:
+            program.run(addresses, scratch, stream)
+        finally:
+            cupy.cuda.runtime.freeAsync(scratch, stream)
+        return results
 
     def device(self, array: Array) -> int:
         return array.data.device_id

@@ -40,24 +40,20 @@ class GpuKind(Kind):
     def empty(self, spec: Spec, like: Array) -> tuple[Array, int]:
         """A new dense array on the current device, which is `like`'s, and its address."""
 
-    def allocate(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
-        """The results that no `out` stands for. Their addresses are added to `addresses`."""
+    def allocate(
+        self, specs: Sequence[Spec | None], addresses: list[Any], like: Array
+    ) -> list[Array]:
+        """New results. Their addresses are added to `addresses`."""
         results = []
-        for spec in program.allocations:
+        for spec in specs:
             array, address = (None, 0) if spec is None else self.empty(spec, like)
             results.append(array)
             addresses.append(address)
         return results
 
     @abstractmethod
-    def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
-        """Run `program` on this kind's current stream, with scratch that is safe there."""
-
     def run(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
-        """Allocate and launch."""
-        results = self.allocate(program, addresses, like)
-        self.launch(program, addresses, like)
-        return results
+        """Allocate, and launch on this kind's current stream with scratch that is safe there."""
 
     def call(
         self, op: Op, options: Any, operands: tuple[Array, ...], outs: tuple[Array, ...]

@@ -124,9 +124,9 @@ class TorchArrays(GpuKind, Framework):
         tensor = like.new_empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
         return tensor, tensor.data_ptr()
 
-    def allocate(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
+    def _new_results(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
         if like.get_device() != torch._C._cuda_getDevice():
-            return super().allocate(program, addresses, like)
+            return self.allocate(program.allocations, addresses, like)
         results = []
         for arguments in _allocations(program):
             tensor = arguments and _empty_on_current_gpu(*arguments)
@@ -134,7 +134,8 @@ class TorchArrays(GpuKind, Framework):
             addresses.append(0 if tensor is None else tensor.data_ptr())
         return results
 
-    def launch(self, program: Program, addresses: list[Any], like: Array) -> None:
+    def run(self, program: Program, addresses: list[Any], like: Array) -> list[Array]:
+        results = self._new_results(program, addresses, like)
         # torch.cuda.current_stream() builds an object, which takes longer than a launch.
         stream = torch._C._cuda_getCurrentRawStream(like.get_device())
         if program.scratch_bytes:
@@ -142,6 +143,7 @@ class TorchArrays(GpuKind, Framework):
             program.run(addresses, scratch.data_ptr(), stream)
         else:
             program.run(addresses, 0, stream)
+        return results
 
     def device(self, array: Array) -> int:
         if is_compiling() or array.is_meta or isinstance(array, torch._subclasses.FakeTensor):

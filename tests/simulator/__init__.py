@@ -157,12 +157,14 @@ class SimulatedKind(GpuKind):
         _allow("a result", values, writable=True)
         return SimulatedArray(values, like.device), values.ctypes.data
 
-    def launch(self, program, addresses, like):
+    def run(self, program, addresses, like):
+        results = self.allocate(program.allocations, addresses, like)
         scratch = allocate(program.scratch_bytes, self.stale_byte)
         for span in program.scratch_spans:
             _allow("a scratch buffer", scratch[span.start : span.stop], writable=True)
         with simulated_tensor_maps():
             program.run(addresses, scratch.ctypes.data, 0)
+        return results
 
     def device(self, array):
         return array.device
