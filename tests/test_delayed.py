@@ -46,6 +46,33 @@ def test_kernels_keep_the_state_of_the_reference(kernels, options):
         assert_same_bits(ours.scale, theirs.scale)
 
 
+@pytest.mark.parametrize("shape", [(40, 264), (37, 5), (3, 64, 72)], ids=str)
+def test_along_another_axis_it_shares_one_state(backend, shape):
+    ours, theirs = (cq.DelayedScaling("fp8_e4m3", history=2) for _ in range(2))
+    for step, size in enumerate([3, 700, 0.01]):
+        x = normal(shape, FLOAT32, step, size)
+        moved = cq.quantize(np.moveaxis(x, 0, -1), theirs)
+        q = cq.quantize(backend.put(x), ours, axis=0)
+        assert (q.axis, q.shape) == (0, shape)
+        assert_same_bits(q.data, moved.data)
+        assert_same_bits(q.scales, moved.scales)
+        values = cq.fake_quantize(backend.put(x), ours, axis=0)
+        assert_same_bits(values, cq.fake_quantize(x, theirs))
+        assert_same_bits(ours.amax_history, theirs.amax_history)
+        ours.update()
+        theirs.update()
+
+
+def test_it_takes_no_option_but_the_axis():
+    delayed, x = cq.DelayedScaling("fp8_e4m3"), normal((4, 8))
+    with pytest.raises(TypeError, match="has its own; got axis, block"):
+        cq.quantize(x, delayed, axis=0, block="row")
+    with pytest.raises(TypeError, match="quantize: axis must be an integer"):
+        cq.quantize(x, delayed, axis=0.0)
+    with pytest.raises(ValueError, match="axis 2"):
+        cq.quantize(x, delayed, axis=2)
+
+
 def test_it_can_be_read_and_updated_before_its_first_input():
     delayed = cq.DelayedScaling("fp8_e4m3", history=2)
     delayed.update()

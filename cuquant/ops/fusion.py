@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from cuquant.core.arrays import Array, Shape, Spec
-from cuquant.core.checks import blame
+from cuquant.core.checks import blame, integer
 from cuquant.core.compiling import is_compiling
 from cuquant.core.formats import FORMATS, PART_NAMES, Parts
 from cuquant.core.op import Op, Operand
@@ -19,11 +19,12 @@ from cuquant.cuda.plan import Plan
 from cuquant.cuda.sinks import Quantization
 from cuquant.interop import as_array, call, find_kind, kind_of
 from cuquant.quantized.array import QuantizedArray
-from cuquant.quantized.delayed import DelayedScaling
+from cuquant.quantized.delayed import DelayedAlongAxis, DelayedScaling
 from cuquant.quantized.quantizer import QUANTIZER_OPERANDS, Quantizer
 from cuquant.reference import quantization as host
 
 AnyQuantizer: TypeAlias = str | Quantizer | DelayedScaling
+ChosenQuantizer: TypeAlias = Quantizer | DelayedScaling | DelayedAlongAxis
 
 _PARTS = len(PART_NAMES)
 _DEFAULTS = {name: Quantizer(name) for name in FORMATS}
@@ -31,11 +32,13 @@ _PLAIN_TYPES = (str, int, float, bool)
 
 
 def as_quantizer(
-    function: str, format: AnyQuantizer, options: dict[str, Any] | None = None
-) -> Quantizer | DelayedScaling:
+    function: str, format: AnyQuantizer | ChosenQuantizer, options: dict[str, Any] | None = None
+) -> ChosenQuantizer:
     if not options and type(format) is str and format in _DEFAULTS:
         return _DEFAULTS[format]
-    if isinstance(format, Quantizer | DelayedScaling):
+    if options and isinstance(format, DelayedScaling) and list(options) == ["axis"]:
+        return DelayedAlongAxis(format, integer(function, "axis", options["axis"]))
+    if isinstance(format, Quantizer | DelayedScaling | DelayedAlongAxis):
         if options:
             raise TypeError(
                 f"{function}: options go with a format's name, and {format!r} has its own; "
@@ -83,7 +86,7 @@ class Quantizing:
         self,
         options: Any,
         operands: tuple[Array, ...],
-        quantizer: AnyQuantizer,
+        quantizer: AnyQuantizer | ChosenQuantizer,
         out: QuantizedArray | None,
     ) -> tuple[Any, ...]:
         """The `QuantizedArray`, then the op's other results."""

@@ -11,11 +11,10 @@ from cuquant.cuda.matmul import inputs as gpu
 from cuquant.cuda.params import Buffer
 from cuquant.cuda.plan import Plan
 from cuquant.interop import as_array, call_one, spec_of
-from cuquant.ops.fusion import AnyQuantizer, as_quantizer, check_storable
+from cuquant.ops.fusion import AnyQuantizer, ChosenQuantizer, as_quantizer, check_storable
 from cuquant.ops.weights import weight_operands
 from cuquant.quantized.array import QuantizedArray
 from cuquant.quantized.decoding import check_parts
-from cuquant.quantized.delayed import DelayedScaling
 from cuquant.quantized.quantizer import QUANTIZER_OPERANDS, Quantizer
 from cuquant.quantized.slicing import with_axis
 from cuquant.reference import matmul as host
@@ -27,7 +26,7 @@ _PARTS, _OWN = len(_X_PARTS), len(QUANTIZER_OPERANDS)
 
 def input_quantizer(
     function: str, format: AnyQuantizer, rank: int, rows_apart_for: str | None
-) -> Quantizer | DelayedScaling:
+) -> ChosenQuantizer:
     """`rows_apart_for` names what needs each row to be quantized by itself, if anything does."""
     quantizer = as_quantizer(function, format)
     scheme = quantizer._recipe.scheme

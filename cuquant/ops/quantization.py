@@ -43,7 +43,7 @@ def quantize(
     out : QuantizedArray, optional
         Filled and returned.
     **options
-        With a format's name, the keywords of `Quantizer`.
+        With a format's name, the keywords of `Quantizer`. With a `DelayedScaling`, `axis`.
 
     Examples
     --------

@@ -1,5 +1,6 @@
 """`DelayedScaling`: FP8 with a scale chosen from earlier calls, so that one pass is enough."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -134,3 +135,18 @@ class DelayedScaling:
             f"DelayedScaling({self.format!r}, history={self.history}, margin={self.margin}, "
             f"algorithm={self.algorithm!r})"
         )
+
+
+@dataclass(frozen=True)
+class DelayedAlongAxis:
+    """A `DelayedScaling` whose codes are laid out with `axis` last. It shares that one's state."""
+
+    scaling: DelayedScaling
+    axis: int
+
+    @property
+    def _recipe(self) -> Recipe:
+        return Recipe(Scheme(self.scaling.format, "tensor", self.axis), "absmax")
+
+    def _operands_for(self, x: Array) -> tuple[Array, ...]:
+        return self.scaling._operands_for(x)
