@@ -81,9 +81,10 @@ def _backend_fixture(*names):
 
 
 # Every back end; those that run kernels, to compare with the reference; those again with the paths
-# of smaller GPUs; and real GPUs alone.
+# of smaller GPUs; real GPUs alone; and those that are quick enough for thousands of tokens.
 backend = _backend_fixture("reference", "simulator", "gpu")
 kernels = _backend_fixture("simulator", "gpu")
 any_kernels = _backend_fixture("simulator", "gpu", "small-simulator", "small-gpu")
 gpu = _backend_fixture("gpu")
 any_gpu = _backend_fixture("gpu", "small-gpu")
+quick_backend = _backend_fixture("reference", "gpu")

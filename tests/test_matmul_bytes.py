@@ -97,6 +97,17 @@ def test_through_experts(kernels, pair):
             assert_true_sums(y[rows, slots], exact_values(x)[rows], matrix, rounds=tokens == 2)
 
 
+@pytest.mark.parametrize("pair", PAIRS, ids=case_id)
+@pytest.mark.parametrize("tokens", [4, 200])
+def test_long_sums_of_positive_values_stay_true(gpu, pair, tokens):
+    """FP8 tensor cores truncate, so a sum that stayed in them would come out low."""
+    x, weight = (
+        quantized(name, abs(normal((rows, 16384), FLOAT32, seed=rows)))
+        for name, rows in zip(pair, (tokens, 256), strict=True)
+    )
+    check_pair(gpu, x, weight)
+
+
 def test_mxfp4_is_exact_within_eleven_binades_of_its_largest_scale(kernels):
     codes = np.arange(128, dtype=UINT8) % 16
     data = np.tile(codes[0::2] | codes[1::2] << 4, (24, 1))
