@@ -1,4 +1,4 @@
-"""The manual's recipe for sharded experts, on two processes against one."""
+"""The manual's recipes, against the plain computations that they stand for."""
 
 import subprocess
 import sys
@@ -43,3 +43,21 @@ def test_sharded_experts_agree_with_one_process(on_torch_cpu, tmp_path):
     for rank in range(RANKS):
         for got, want in zip(torch.load(tmp_path / str(rank)), wanted, strict=True):
             torch.testing.assert_close(got, want, rtol=0, atol=2**-7 * want.abs().max().item())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fp8_layer_has_the_three_products_of_its_rounded_operands(device):
+    recipe = {}
+    exec("".join(examples(ROOT / "docs/quantized-inputs.md", with_gpu=False)), recipe)
+    formats, shapes = ("fp8_e4m3", "fp8_e4m3", "fp8_e5m2"), [(288, 160), (96, 160), (288, 96)]
+    x, weight, grad = tensors = [torch.randn(shape, device=device) for shape in shapes]
+    scalings = [cq.DelayedScaling(format) for format in formats]
+    y = recipe["Fp8Product"].apply(x.requires_grad_(), weight.requires_grad_(), scalings)
+    results = y, *torch.autograd.grad(y, (x, weight), grad)
+
+    x, weight, grad = (
+        cq.fake_quantize(tensor.detach(), format, scale=1.0).double()
+        for tensor, format in zip(tensors, formats, strict=True)
+    )
+    for got, want in zip(results, (x @ weight.T, grad @ weight, grad.T @ x), strict=True):
+        assert ((got - want).norm(dim=1) <= 2**-9 * want.norm(dim=1)).all()
