@@ -6,6 +6,7 @@ if not find_spec("torch"):
     raise ImportError("cuquant.nn needs PyTorch: pip install 'cuquant[torch]'", name="torch")
 
 from cuquant.nn.modules import Experts, Linear
+from cuquant.nn.pretrained import from_pretrained
 from cuquant.nn.quantization import quantize_model
 
-__all__ = ["Experts", "Linear", "quantize_model"]
+__all__ = ["Experts", "Linear", "from_pretrained", "quantize_model"]

@@ -1,5 +1,6 @@
 """`Linear` and `Experts`: `cuquant.linear` and `cuquant.moe` with their weights, as modules."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -7,9 +8,12 @@ import torch
 from cuquant.core.arrays import Array
 from cuquant.core.checks import blame
 from cuquant.core.compiling import is_compiling
+from cuquant.core.formats import Scheme
+from cuquant.core.options import Product
+from cuquant.interop import call
 from cuquant.nn.decoded import DecodedWeight, decode, refuse_change
 from cuquant.nn.packed import PackedModule, narrowed, on_meta
-from cuquant.ops.matmul import linear
+from cuquant.ops.matmul import LINEAR, linear
 from cuquant.ops.moe import moe
 from cuquant.ops.weights import weight_parts
 from cuquant.quantized.array import QuantizedArray
@@ -74,10 +78,13 @@ class Linear(PackedModule, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         x, widens = narrowed(input)
-        if self.options:
-            y = linear(x, self._packed(""), self._parameters["bias"], **self._options_for(x))
-        else:
-            y = linear(x, self._packed(""), self._parameters["bias"])
+        own = self._parameters
+        if self.options or is_compiling():
+            y = linear(x, self._packed(""), own["bias"], **self._options_for(x))
+        else:  # the same call, less the host time of a QuantizedArray and of checks already made
+            parts = own["codes"], own["scales"], own["tensor_scale"], own["zero_points"]
+            _, scheme, _, _ = self._layouts[""]
+            (y,) = call(LINEAR, _plain_product(scheme), (x, *parts, own["bias"]))
         return y.float() if widens else y
 
     def extra_repr(self) -> str:
@@ -153,6 +160,11 @@ class BatchedExperts(Experts):
         # With no biases a row of zeros gives zeros, so its expert's weights need not be read.
         indices = experts.where(x.any(dim=-1), -1)[:, None]
         return super().forward(x, indices, x.new_ones(indices.shape))
+
+
+@cache
+def _plain_product(scheme: tuple[Any, ...]) -> Product:
+    return Product(False, None, Scheme(*scheme))
 
 
 def _meta_token(weight: QuantizedArray) -> torch.Tensor:

@@ -64,6 +64,24 @@ class PackedModule(torch.nn.Module):
         # Python's own values, which pickle for good and cost compiled code a single guard.
         self._layouts: dict[str, tuple[Any, ...]] = {}
 
+    @property
+    def prefixes(self) -> list[str]:
+        """One for each weight, in the constructor's order."""
+        return list(self._layouts)
+
+    def part_names(self, prefix: str) -> dict[str, str]:
+        """The parameter that holds each part that a weight has."""
+        names = {part: prefix + name for part, name in PARAMETER_NAMES.items()}
+        return {part: name for part, name in names.items() if self._parameters[name] is not None}
+
+    def freeze_parts(self) -> None:
+        for part in self._parts():
+            part.requires_grad_(False)
+
+    def _parts(self) -> list[torch.Tensor]:
+        names = [name for prefix in self.prefixes for name in self.part_names(prefix).values()]
+        return [self._parameters[name] for name in names]
+
     def _register_weight(self, prefix: str, weight: QuantizedArray) -> None:
         names = tuple(prefix + name for name in PARAMETER_NAMES.values())
         device = as_tensor(weight.data[:0]).device
@@ -95,7 +113,7 @@ class PackedModule(torch.nn.Module):
         return options
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        parts = [self._parameters[name] for names, *_ in self._layouts.values() for name in names]
+        parts = self._parts()
 
         def without_casting_parts(tensor: torch.Tensor) -> torch.Tensor:
             if any(tensor is part for part in parts):

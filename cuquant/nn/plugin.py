@@ -9,8 +9,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cuquant.checkpoints.layouts import native
 from cuquant.nn.layers import MATRIX, STACKS
-from cuquant.nn.modules import DOWN, GATE_UP, Experts
-from cuquant.nn.packed import PARAMETER_NAMES, PackedModule
+from cuquant.nn.modules import Experts
+from cuquant.nn.packed import PackedModule
 from cuquant.quantized.array import QuantizedArray
 
 
@@ -71,12 +71,7 @@ def _packed_weights(model: torch.nn.Module) -> Iterator[tuple[str, QuantizedArra
         is_experts = isinstance(module, Experts)
         # Files have gpt-oss's experts, the ones with biases, as [E, out, in] once they are packed.
         is_turned = module.was_in_out and not (is_experts and module.down_proj_bias is not None)
-        weights = zip(STACKS, (GATE_UP, DOWN), strict=True) if is_experts else [(*MATRIX, "")]
-        for weight, prefix in weights:
+        for weight, prefix in zip(STACKS if is_experts else MATRIX, module.prefixes, strict=True):
             q = module._packed(prefix)
-            keys = {
-                part: f"{name}.{prefix}{parameter}"
-                for part, parameter in PARAMETER_NAMES.items()
-                if getattr(q, part) is not None
-            }
+            keys = {part: f"{name}.{key}" for part, key in module.part_names(prefix).items()}
             yield f"{name}.{weight}", q.mT if is_turned else q, keys

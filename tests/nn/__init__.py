@@ -1,0 +1,1 @@
+"""cuquant.nn: modules, whole models, and training through them."""
