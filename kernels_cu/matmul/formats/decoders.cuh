@@ -4,8 +4,8 @@
 //   kSmallest, kLargest      the magnitudes of its elements, leaving out 0
 //   kShift                   decoded values are the elements over 2^kShift
 //   octet(codes)             eight consecutive codes, as four pairs in an order that suits it
-//   in_order(x)              eight values of x in that order: a dot product needs only that both
-//   agree columns(word)            a word holds 16 bits of two rows: a pair for each column
+//   in_order(x)              eight values of x in that order, which a dot product is blind to
+//   columns(word)            a word holds 16 bits of two rows: a pair for each column
 //   bytes(a, b, index)       4 bits: byte `index` of two words, as a pair each
 //   pair(codes)              8 bits: the low two bytes
 #pragma once

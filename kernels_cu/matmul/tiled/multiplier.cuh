@@ -24,6 +24,10 @@ struct Multiplier {
   // Steps that are multiplied together. One of the narrowest ends before the next is decoded.
   static constexpr int kBatchSteps =
       kHopper && C::kSteps == 4 && !C::kTransposed && kOctets == 2 ? 2 : 1;
+  // Whether a last stage ends at the depth, and leaves out the zeros past it. In transposed
+  // invariant products that branch would have ptxas serialize every wgmma.
+  static constexpr bool kSkipsZeros =
+      C::kReading != kReorderedX && kBatchSteps == 1 && !(C::kInvariant && C::kTransposed);
 
   Reader<C> reader;
   int tokens;
@@ -98,8 +102,6 @@ struct Multiplier {
     const int steps = walk.steps();
 #pragma unroll
     for (int first = 0; first < C::kSteps; first += kBatchSteps) {
-      constexpr bool kSkipsZeros =
-          C::kReading != kReorderedX && kBatchSteps == 1;  // past the depth
       if (kSkipsZeros && first > 0 && first % 2 == 0 && first >= steps) break;
       Weights batch[kBatchSteps];
 #pragma unroll
