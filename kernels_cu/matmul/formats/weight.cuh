@@ -1,8 +1,7 @@
 // A packed weight matrix, or one for each expert, as the main loops see it. They name no format.
 //
 // Layout:   codes are [experts, rows, chunks], where a chunk is the 16 bytes of one load. Scales
-// and
-//           zero points are as their policies say (scales.cuh).
+//           and zero points are as their policies say (scales.cuh).
 #pragma once
 
 #include <matmul/formats/factors.cuh>

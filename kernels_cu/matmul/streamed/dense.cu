@@ -2,8 +2,7 @@
 //
 // Layout:   x is [M, K], W is [N, K] (formats/weight.cuh), and y is [M, N].
 // Threads:  a block takes S::kRows rows of W and all the tokens. Its warps divide K (stream.cuh),
-// and
-//           then a thread finishes two rows for one token. With kStaged, x comes through shared
+//           and then a thread finishes two rows for one token. With kStaged, x comes through shared
 //           memory (staging.cuh).
 // Needs:    M up to S::kTokens, and x and W aligned to 16 bytes.
 #include <matmul/streamed/block.cuh>

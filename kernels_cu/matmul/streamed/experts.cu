@@ -2,8 +2,7 @@
 //
 // Layout:   x is [tokens, K] or [pairs, K], W is [experts, N, K], and y is [pairs, N].
 // Threads:  every block deals the pairs into the same groups (groups.cuh). Blocks then stay, and
-// take
-//           turns at S::kRows rows of a group's expert, as in dense.cu.
+//           take turns at S::kRows rows of a group's expert, as in dense.cu.
 // Needs:    up to UnsortedPairs::kMost pairs, and x and W aligned to 16 bytes.
 #include <matmul/experts/groups.cuh>
 #include <matmul/streamed/block.cuh>
