@@ -24,16 +24,16 @@ x = cupy.asarray(numpy.ones((8, 64), ml_dtypes.bfloat16))
 start = time.perf_counter()
 q = cq.quantize(x, "mxfp4")
 middle = time.perf_counter()
-cq.mxfp4_matmul(x, q)
+cq.linear(x, q)
 end = time.perf_counter()
 shapes = ((2048, 64), ml_dtypes.bfloat16), ((2048, 1), "i4"), ((2048, 1), "f4")
 routed = [cupy.asarray(numpy.zeros(*shape)) for shape in shapes]
 halves = (cupy.asarray(numpy.zeros((2, rows, 64), ml_dtypes.bfloat16)) for rows in (128, 64))
 experts = [cq.quantize(half, "mxfp4") for half in halves]
 before = time.perf_counter()
-cq.mxfp4_moe(*routed, *experts)
-print(f"quantize {middle - start:.2f} s, mxfp4_matmul {end - middle:.2f} s", end=" ")
-print(f"and a large mxfp4_moe, the slowest, {time.perf_counter() - before:.2f} s")
+cq.moe(*routed, *experts)
+print(f"quantize {middle - start:.2f} s, linear {end - middle:.2f} s", end=" ")
+print(f"and a large moe, the slowest, {time.perf_counter() - before:.2f} s")
 """
 
 
@@ -64,7 +64,7 @@ def cupy_calls() -> dict[str, Callable[[], Any]]:
         "quantize with options": lambda: cq.quantize(x, "int8", block="row"),
         "dequantize": lambda: cq.dequantize(q),
         "fake_quantize": lambda: cq.fake_quantize(x, "mxfp4"),
-        "mxfp4_matmul": lambda: cq.mxfp4_matmul(x, q, bias=bias),
+        "linear": lambda: cq.linear(x, q, bias),
     }
 
 
@@ -82,7 +82,7 @@ def torch_calls() -> dict[str, Callable[[], Any]]:
         "quantize mxfp4": lambda: cq.quantize(x, "mxfp4"),
         "swiglu to mxfp8": lambda: cq.swiglu(x, quantize="mxfp8"),
         "dequantize": lambda: cq.dequantize(q),
-        "mxfp4_matmul": lambda: cq.mxfp4_matmul(x, q, bias=bias),
+        "linear": lambda: cq.linear(x, q, bias),
         "gelu, recording a gradient": lambda: cq.gelu(leaf),
     }
 

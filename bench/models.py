@@ -1,4 +1,4 @@
-"""Times whole models under transformers, with random weights. docs/models.md has the method.
+"""Times whole models under transformers, with random weights. The performance page has the method.
 
     python -m bench.models [PATTERN ...] [--json bench/h100-models.json]
 

@@ -20,15 +20,19 @@ def _series(rows: list[Row], pattern: str) -> dict[int, Row]:
 
 
 def _time_against_tokens(axes: Any, rows: list[Row]) -> None:
-    targeted = _series(rows, rf"matmul {SWEPT_SHAPE} M=(\d+)")
-    series = _series(rows, rf"sweep matmul {SWEPT_SHAPE} M=(\d+)") | targeted  # as in the table
+    targeted = _series(rows, rf"linear mxfp4 {SWEPT_SHAPE} M=(\d+)")
+    series = (
+        _series(rows, rf"sweep linear mxfp4 {SWEPT_SHAPE} M=(\d+)") | targeted
+    )  # as in the table
     axes.plot(list(series), [row["us"] for row in series.values()], label="cuquant", **LINE)
     for peer, label, source, style in (
         ("cuBLAS", "cuBLAS, bfloat16 weights", series, "-"),
         ("humming", "humming, repacked weights", targeted, "none"),
     ):
         times = {
-            tokens: row["peers"][peer] for tokens, row in source.items() if peer in row["peers"]
+            tokens: min(own)
+            for tokens, row in source.items()
+            if (own := [time for name, time in row["peers"].items() if name.startswith(peer)])
         }
         axes.plot(
             list(times),
@@ -38,7 +42,7 @@ def _time_against_tokens(axes: Any, rows: list[Row]) -> None:
             marker="s",
             markersize=4,
         )
-    axes.set(title=f"mxfp4_matmul, {SWEPT_SHAPE} weights", xlabel="tokens (M)", ylabel="µs")
+    axes.set(title=f"linear, {SWEPT_SHAPE} weights in mxfp4", xlabel="tokens (M)", ylabel="µs")
     axes.set_yscale("log")
     axes.set_yticks([5, 10, 20, 50, 100, 200, 500])
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from string import Template
@@ -14,7 +15,17 @@ from bench.plots import Row
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 TIE = 1.01  # repeated runs differ by about this much
-OWN_PEERS = {"two products"}  # cuquant itself, put together another way
+OWN_PEERS = {"two products", "ordinary call"}  # cuquant itself, used another way
+CARDS_DIFFER = 1.03
+# The words in a variant's name, and those in the name of its like.
+VARIANTS = {
+    "float16, over bfloat16": (" float16", ""),
+    "`transpose=True` from 256 tokens, over the forward product": (" transposed", ""),
+    "int4 with `block=32`, over 128": ("int4 by 32", "int4"),
+    "mxfp8, over fp8 by rows": ("mxfp8", "fp8 rows"),
+    "fp8 with one scale, over fp8 by rows": ("fp8 tensor", "fp8 rows"),
+}
+TOKENS = r" [MT]=(\d+)"
 
 
 def figure(microseconds: float) -> str:
@@ -53,35 +64,111 @@ def floor_table(rows: list[Row]) -> str:
     return table(["Case", "µs", "Of copy speed"] * 2, (left + right for left, right in pairs))
 
 
-def grid(rows: list[Row]) -> str:
-    """Products by shape and M, each as our time over cuBLAS's."""
-    lines: dict[str, dict[int, str]] = {}
+def best_peer(row: Row) -> tuple[str, float] | None:
+    """A peer's settings follow a comma in its name, and the best of them stands for it."""
+    if not row["peers"]:
+        return None
+    name, time = min(row["peers"].items(), key=lambda peer: peer[1])
+    return name.partition(",")[0], time
+
+
+def by_tokens(rows: Iterable[Row]) -> dict[str, dict[int, Row]]:
+    """Cases that differ only in their count of tokens, under the rest of their name."""
+    lines: dict[str, dict[int, Row]] = {}
     for row in rows:
-        before, tokens, after = re.split(r" M=(\d+)", row["case"])
-        times = " / ".join(map(figure, (row["us"], *row["peers"].values())))
-        lines.setdefault(before.split()[-1] + after, {})[int(tokens)] = times
+        before, tokens, after = re.split(TOKENS, row["case"])
+        lines.setdefault(before + after, {})[int(tokens)] = row
+    return lines
+
+
+def grid(rows: list[Row]) -> str:
+    """Products by their count of tokens, each as our time and then the best peer's."""
+    lines = by_tokens(rows)
     columns = sorted({tokens for line in lines.values() for tokens in line})
-    cells = ([name, *(line.get(tokens, "") for tokens in columns)] for name, line in lines.items())
-    return table(["N x K", *(f"M = {tokens}" for tokens in columns)], cells)
+
+    def cell(row: Row | None) -> str:
+        if row is None:
+            return ""
+        peer = best_peer(row)
+        return figure(row["us"]) + (f" / {figure(peer[1])}" if peer else "")
+
+    def cells(name: str, line: dict[int, Row]) -> list[str]:
+        peers = dict.fromkeys(peer[0] for peer in map(best_peer, line.values()) if peer)
+        case = re.sub(r"^(sweep |invariant )?(linear|moe_linear|moe) ", "", name)
+        return [case, *(cell(line.get(tokens)) for tokens in columns), ", ".join(peers)]
+
+    header = ["Case", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in columns), "Best peers"]
+    return table(header, (cells(*each) for each in lines.items()))
+
+
+def variants(rows: list[Row]) -> str:
+    """Each kind of product that has no table, over the time of its like that has."""
+    times = {row["case"]: row["us"] for row in rows}
+    lines = []
+    for label, (words, like) in VARIANTS.items():
+        ratios = {
+            case: time / times[case.replace(words, like)]
+            for case, time in times.items()
+            if case.startswith("linear") and words in case and case.replace(words, like) in times
+        }
+        worst = max(ratios, key=ratios.__getitem__)
+        median = statistics.median(ratios.values())
+        lines.append([label, f"{median:.2f}", f"{ratios[worst]:.2f}", worst])
+    return table(["Variant", "Median", "Worst", "The worst case"], lines)
+
+
+def listing(rows: Iterable[Row]) -> str:
+    """Names, of which those that differ only in their count of tokens share an entry."""
+    counts: dict[str, set[int]] = {}
+    for row in rows:
+        name = re.sub(TOKENS, "", row["case"].removeprefix("sweep "))
+        counts.setdefault(name, set()).update(map(int, re.findall(TOKENS, row["case"])))
+    return "; ".join(
+        name + f" at {', '.join(map(str, sorted(tokens)))}" * bool(tokens)
+        for name, tokens in counts.items()
+    )
 
 
 def losses(rows: list[Row]) -> str:
-    """For each peer, the cases that it wins. Cases that differ only in M share an entry."""
-    won: dict[str, dict[str, list[str]]] = {}
+    """For each peer, the cases in which it is the fastest."""
+    won: dict[str, list[Row]] = {}
     for row in rows:
-        for name, time in row["peers"].items():
-            if time * TIE < row["us"] and name not in OWN_PEERS:
-                case = row["case"].removeprefix("sweep ")
-                tokens = won.setdefault(name, {}).setdefault(re.sub(r" M=\d+", "", case), [])
-                tokens += [m for m in re.findall(r" M=(\d+)", case) if m not in tokens]
-    return "\n".join(
-        f"- **{name}**: "
-        + "; ".join(
-            case + f" at M = {', '.join(sorted(ms, key=int))}" * bool(ms)
-            for case, ms in cases.items()
-        )
-        for name, cases in won.items()
+        if (peer := best_peer(row)) and peer[1] * TIE < row["us"] and peer[0] not in OWN_PEERS:
+            won.setdefault(peer[0], []).append(row)
+    return "\n".join(f"- **{name}**: {listing(own)}" for name, own in won.items())
+
+
+def missed(rows: list[Row]) -> str:
+    cells = (
+        [row["case"], figure(row["us"]), f"{row['target']:g}"]
+        for row in rows
+        if row["target"] and row["us"] > CARDS_DIFFER * row["target"]
     )
+    return table(["Case", "µs", "Target"], cells)
+
+
+def model_table(jobs: dict[str, Any]) -> str:
+    """A line for each variant that generates, with its prefill beside it."""
+    lines = []
+    for job, figures in jobs.items():
+        if job.startswith("generate "):
+            model, variant = job.removeprefix("generate ").split(", ", 1)
+            speed, plain = figures["tokens/s"], jobs[f"generate {model}, bf16"]["tokens/s"]
+            prefill = jobs[f"prefill {model}"]
+            times = [prefill.get(f"{variant}{inputs} ms") for inputs in ("", ", fp8 inputs")]
+            prefills = [figure(time) if time else "" for time in times]
+            lines.append([model, variant, f"{speed:.0f}", f"{speed / plain:.2f}", *prefills])
+    header = ["Model", "Weights", "Tokens a second", "Over bf16", "Prefill, ms", "With fp8 inputs"]
+    return table(header, lines)
+
+
+def other_model_figures(jobs: dict[str, Any]) -> str:
+    lines = (
+        [job, "; ".join(f"{name}: {figure(value)}" for name, value in figures.items())]
+        for job, figures in jobs.items()
+        if not job.startswith(("generate ", "prefill ", "machine"))
+    )
+    return table(["Job", "Figures"], lines)
 
 
 def call_cost_table(costs: dict[str, dict[str, float]]) -> str:
@@ -92,19 +179,27 @@ def call_cost_table(costs: dict[str, dict[str, float]]) -> str:
     return table(["Call", *(f"On {kind} arrays" for kind in costs)], lines)
 
 
-def sections(report: dict[str, Any]) -> dict[str, str]:
+def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
     rows = report["rows"]
 
-    def chosen(pattern: str) -> list[Row]:
-        return [row for row in rows if re.match(pattern, row["case"])]
+    def chosen(pattern: str, with_target: bool = False) -> list[Row]:
+        matching = [row for row in rows if re.match(pattern, row["case"])]
+        return [row for row in matching if row["target"] or not with_target]
 
-    products, memory_bound = chosen("matmul"), chosen("(?!matmul|moe|sweep)")
-    layers = [row for row in chosen("sweep matmul") if plots.SWEPT_SHAPE not in row["case"]]
+    memory_bound = chosen("(?!linear|invariant|moe|sweep|training)")
     return {
-        "products": peer_table([row for row in products if row["target"]]),
-        "variants": grid([row for row in products if not row["target"]]),
-        "layers": grid(layers),
-        "experts": peer_table(chosen("moe")),
+        "products": grid(chosen("linear (?!.* x )", with_target=True)),
+        "variants": variants(rows),
+        "layers": grid(chosen(f"sweep linear (?!.*{plots.SWEPT_SHAPE})")),
+        "pairs": grid(chosen("linear .* x ")),
+        "training": peer_table(chosen("training")),
+        "invariant": grid(chosen("invariant")),
+        "experts": grid(chosen("moe_linear", with_target=True)),
+        "expert_layers": grid(chosen("moe ")),
+        "models": model_table(models),
+        "model_figures": other_model_figures(models),
+        "model_machine": models["machine"],
+        "missed": missed(rows),
         "compared": peer_table([row for row in memory_bound if row["peers"] or row["target"]]),
         "alone": floor_table([row for row in memory_bound if not (row["peers"] or row["target"])]),
         "losses": losses(rows),
@@ -118,8 +213,11 @@ def sections(report: dict[str, Any]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("json", type=Path, nargs="?", default=HERE / "h100.json")
-    report = json.loads(parser.parse_args().json.read_text())
-    page = Template((HERE / "performance.md.in").read_text()).substitute(report | sections(report))
+    parser.add_argument("--models", type=Path, default=HERE / "h100-models.json")
+    args = parser.parse_args()
+    report, models = (json.loads(path.read_bytes()) for path in (args.json, args.models))
+    template = Template((HERE / "performance.md.in").read_text())
+    page = template.substitute(report | sections(report, models))
     (DOCS / "performance.md").write_text(page)
     plots.draw_all(report["rows"], DOCS / "plots")
 

@@ -28,7 +28,12 @@ def test_the_latest_program_holds_every_op_and_record():
     graph = load(max(programs.VERSIONS)).graph
     calls = graph.find_nodes(op="call_function", target=torch.ops.cuquant.call.default)
     names = {word.partition(":")[0] for call in calls for word in call.args[0].split()}
-    never_called = {"quantize", "calibration_sweep", "moe_backward+quantize", "moe_activation+quantize"}
+    never_called = {
+        "quantize",
+        "calibration_sweep",
+        "moe_backward+quantize",
+        "moe_activation+quantize",
+    }
     assert {*OPS, *RECORDS} - names == never_called
 
 
