@@ -51,12 +51,21 @@ class Loader:
         self._waiting: dict[str, torch.Tensor] = {}  # the other parts of the last weight read
         self.state_dict: dict[str, Lazy] = {}  # filled once transformers has built the model
         self.unpacked: dict[str, str] = {}  # why, by layer
+        self._shapes: dict[str, torch.Size] = {}  # that the model needs
 
     def quantization_config(self) -> PackedConfig:
         return PackedConfig(
             on_model=lambda model: self._prepare(model),
             on_device_map=lambda device_map: setattr(self, "_device_map", device_map),
         )
+
+    def misfits(self, model: Any) -> set[tuple[str, torch.Size, torch.Size]]:
+        """Names with their loaded and needed shapes, which transformers 5.17 does not compare."""
+        return {
+            (name, tensor.shape, self._shapes[name])
+            for name, tensor in _tensors(model)
+            if tensor.shape != self._shapes.get(name, tensor.shape)
+        }
 
     def _prepare(self, model: Any) -> None:
         layers = list(find_layers(model))
@@ -82,6 +91,7 @@ class Loader:
                 self.unpacked[layer.name] = str(reason)
             for weight, source in own.items():
                 self._add_values(weight, source)
+        self._shapes = {name: tensor.shape for name, tensor in _tensors(model)}
 
     def _add_values(self, weight: str, source: Whole | ByExpert) -> None:
         key = source.entry.name if isinstance(source, Whole) else weight
@@ -126,3 +136,7 @@ class Loader:
             key = key.rpartition(".")[0]
         place = places.get(key, "cpu")
         return torch.device("cpu" if place == "disk" else place)
+
+
+def _tensors(model: Any) -> list[tuple[str, torch.Tensor]]:
+    return [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]

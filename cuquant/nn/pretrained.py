@@ -90,6 +90,7 @@ def from_pretrained(
             quantization_config=loader.quantization_config(),
             output_loading_info=True,
         )
+        info["mismatched_keys"] = {*info["mismatched_keys"], *loader.misfits(model)}
         _check_all_placed(model, info, name_or_path)
         if quantizer:
             _pack_the_rest(model, quantizer, products, loader.unpacked)
