@@ -213,10 +213,11 @@ def loading(session: Session) -> Figures:
 def host_time(session: Session) -> Figures:
     from bench.call_cost import host_microseconds
 
-    x, calls = torch.randn(4, 256, dtype=torch.bfloat16, device=DEVICE), {}
+    x = torch.randn(4, 256, dtype=torch.bfloat16, device=DEVICE)
+    calls: dict[str, Callable[[], Any]] = {}
     for bias in (False, True):
         theirs = torch.nn.Linear(256, 256, bias, DEVICE, x.dtype)
-        ours = cuquant.nn.Linear(cq.quantize(theirs.weight.detach(), "nvfp4"), theirs.bias)
+        ours: Any = cuquant.nn.Linear(cq.quantize(theirs.weight.detach(), "nvfp4"), theirs.bias)
         for name, layer in (("torch", theirs), ("cuquant", ours)):
             calls[f"{name}{' with bias' if bias else ''} µs"] = partial(layer, x)
     with torch.no_grad(), session.turn():

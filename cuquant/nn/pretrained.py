@@ -162,7 +162,8 @@ def _forget_quantization(config: Any) -> None:
 
 def _choose_dtype(requested: Any, config: Any, checkpoint: Checkpoint) -> torch.dtype:
     """As transformers does: the config's, or else that of the first tensor of values."""
-    stored = [entry.first.dtype for entry in checkpoint.entries.values() if not entry.layout]
+    plain = [entry.first for entry in checkpoint.entries.values() if not entry.layout]
+    stored: list[Any] = [tensor.dtype for tensor in plain]
     first = next((TORCH_DTYPES[each] for each in stored if each in VALUE_DTYPES), torch.bfloat16)
     dtype = (config.dtype or first) if requested in (None, "auto") else requested
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype

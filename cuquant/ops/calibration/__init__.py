@@ -72,9 +72,10 @@ def quantize_calibrated(
 
 def calibrating_quantizer(function: str, format: Any, options: dict[str, Any]) -> Quantizer:
     quantizer = as_quantizer(function, format, options)
-    if not isinstance(quantizer, Quantizer) or quantizer.format not in CALIBRATED_FORMATS:
+    name = quantizer._recipe.scheme.format
+    if not isinstance(quantizer, Quantizer) or name not in CALIBRATED_FORMATS:
         formats = checks.either(CALIBRATED_FORMATS)
-        raise ValueError(f"{function}: calibration is for {formats}, not {quantizer.format}")
+        raise ValueError(f"{function}: calibration is for {formats}, not {name}")
     if quantizer.block == "tensor" or isinstance(quantizer.block, tuple):
         raise ValueError(
             f"{function}: calibration needs blocks within a row, not block={quantizer.block!r}"
