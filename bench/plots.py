@@ -21,9 +21,8 @@ def _series(rows: list[Row], pattern: str) -> dict[int, Row]:
 
 def _time_against_tokens(axes: Any, rows: list[Row]) -> None:
     targeted = _series(rows, rf"linear mxfp4 {SWEPT_SHAPE} M=(\d+)")
-    series = (
-        _series(rows, rf"sweep linear mxfp4 {SWEPT_SHAPE} M=(\d+)") | targeted
-    )  # as in the table
+    swept = _series(rows, rf"sweep linear mxfp4 {SWEPT_SHAPE} M=(\d+)")
+    series = swept | targeted  # where both were timed, the plot agrees with the table
     axes.plot(list(series), [row["us"] for row in series.values()], label="cuquant", **LINE)
     for peer, label, source, style in (
         ("cuBLAS", "cuBLAS, bfloat16 weights", series, "-"),

@@ -11,6 +11,7 @@ from typing import Any
 
 from bench import plots
 from bench.plots import Row
+from cuquant.cuda.sources import digest
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
@@ -26,16 +27,22 @@ VARIANTS = {
     "fp8 with one scale, over fp8 by rows": ("fp8 tensor", "fp8 rows"),
 }
 TOKENS = r" [MT]=(\d+)"
+UNTIMED = "*Not timed in this run.*"
+OUTDATED = (
+    "\n**These are the figures of earlier kernels.** `kernels_cu/` has changed since that commit,\n"
+    "and the benchmark has not been run on it.\n"
+)
 
 
 def figure(microseconds: float) -> str:
     return f"{microseconds:.1f}" if microseconds < 100 else f"{microseconds:.0f}"
 
 
-def table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "\n".join(
-        f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines)
-    )
+def table(header: Sequence[str], lines: Iterable[Sequence[str]], if_empty: str = UNTIMED) -> str:
+    body = list(lines)
+    if not body:
+        return if_empty
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
 
 
 def misses_target(row: Row) -> bool:
@@ -111,9 +118,10 @@ def variants(rows: list[Row]) -> str:
             for case, time in times.items()
             if case.startswith("linear") and words in case and case.replace(words, like) in times
         }
-        worst = max(ratios, key=ratios.__getitem__)
-        median = statistics.median(ratios.values())
-        lines.append([label, f"{median:.2f}", f"{ratios[worst]:.2f}", worst])
+        if ratios:
+            worst = max(ratios, key=ratios.__getitem__)
+            median = statistics.median(ratios.values())
+            lines.append([label, f"{median:.2f}", f"{ratios[worst]:.2f}", worst])
     return table(["Variant", "Median", "Worst", "The worst case"], lines)
 
 
@@ -144,7 +152,7 @@ def missed(rows: list[Row]) -> str:
         for row in rows
         if row["target"] and row["us"] > CARDS_DIFFER * row["target"]
     )
-    return table(["Case", "µs", "Target"], cells)
+    return table(["Case", "µs", "Target"], cells, if_empty="None.")
 
 
 def model_table(jobs: dict[str, Any]) -> str:
@@ -188,6 +196,7 @@ def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
 
     memory_bound = chosen("(?!linear|invariant|moe|sweep|training)")
     return {
+        "outdated": OUTDATED * (report["kernels"] != digest()),
         "products": grid(chosen("linear (?!.* x )", with_target=True)),
         "variants": variants(rows),
         "layers": grid(chosen(f"sweep linear (?!.*{plots.SWEPT_SHAPE})")),
@@ -198,7 +207,7 @@ def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
         "expert_layers": grid(chosen("moe ")),
         "models": model_table(models),
         "model_figures": other_model_figures(models),
-        "model_machine": models["machine"],
+        "model_machine": f" on one {models['machine']}" if models else "",
         "missed": missed(rows),
         "compared": peer_table([row for row in memory_bound if row["peers"] or row["target"]]),
         "alone": floor_table([row for row in memory_bound if not (row["peers"] or row["target"])]),
@@ -213,12 +222,12 @@ def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("json", type=Path, nargs="?", default=HERE / "h100.json")
-    parser.add_argument("--models", type=Path, default=HERE / "h100-models.json")
+    parser.add_argument("--models", type=Path, help="the figures of python -m bench.models")
     args = parser.parse_args()
-    report, models = (json.loads(path.read_bytes()) for path in (args.json, args.models))
+    report = json.loads(args.json.read_bytes())
+    models = json.loads(args.models.read_bytes()) if args.models else {}
     template = Template((HERE / "performance.md.in").read_text())
-    page = template.substitute(report | sections(report, models))
-    (DOCS / "performance.md").write_text(page)
+    (DOCS / "performance.md").write_text(template.substitute(report | sections(report, models)))
     plots.draw_all(report["rows"], DOCS / "plots")
 
 
