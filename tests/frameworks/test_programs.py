@@ -34,7 +34,8 @@ def test_the_latest_program_holds_every_op_and_record():
         "moe_backward+quantize",
         "moe_activation+quantize",
     }
-    assert {*OPS, *RECORDS} - names == never_called
+    of_tests = {key for key, op in OPS.items() if op.results.__module__.startswith("tests.")}
+    assert {*OPS, *RECORDS} - of_tests - names == never_called
 
 
 def test_every_options_record_has_a_name():
