@@ -1,6 +1,7 @@
 import numpy as np
 
 import cuquant as cq
+from cuquant.core.arrays import BFLOAT16
 from cuquant.cuda.matmul.tilings import HOPPER
 from tests.helpers import HALF_DTYPES
 from tests.products import COMMON_WEIGHTS, FAST_PAIRS, WEIGHTS, forced, sketched_weight, tilings_for
@@ -42,6 +43,11 @@ CASES = [
     *in_turn([*TILINGS, *PLANNED], [HOPPER], list(WEIGHTS)[1:]),
     *in_turn([*TILINGS[:3], *TILINGS[-2:], *PLANNED], PORTABLE, list(COMMON_WEIGHTS)[1:]),
     *in_turn([*TILINGS[:3], *TILINGS[-2:], *PLANNED[-6:]], PORTABLE, ["mxfp4"]),
+]
+# These need the most registers, and one token through experts leaves the fewest.
+CASES += [
+    {"architecture": HOPPER, "weight": weight, "dtype": BFLOAT16, "tokens": 1}
+    for weight in ("int4-zeros", "nvfp4-tiles")
 ]
 # With 8-bit inputs, and then batch-invariant.
 CASES += [

@@ -78,10 +78,10 @@ def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
 
 
 def _needs_few_registers(problem: Problem) -> bool:
-    """float16's range checks take more, and so do several scales and zero points to a load."""
+    """float16's range checks take more, and so do zero points and the scales of small tiles."""
     weight = problem.weight
-    has_short_groups = weight.has_zero_points and weight.span in (16, 32)
-    return bool(problem.inputs) or (problem.dtype == BFLOAT16 and not has_short_groups)
+    fetches_more = weight.has_zero_points or (weight.is_in_tiles and weight.span == 16)
+    return bool(problem.inputs) or (problem.dtype == BFLOAT16 and not fetches_more)
 
 
 def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streamed | None:

@@ -12,6 +12,7 @@ class WeightKind(NamedTuple):
     scale_bytes: int = 1
     has_zero_points: bool = False
     is_in_squares: bool = False  # one scale covers 128 neighbouring outputs over 128 of the depth
+    is_in_tiles: bool = False  # one scale covers several rows
 
     @property
     def scales_rows(self) -> bool:

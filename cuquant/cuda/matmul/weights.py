@@ -79,8 +79,9 @@ class Weights:
         span = self._group and min(self._group[1] or LONGEST_SPAN, LONGEST_SPAN)
         has_zero_points = self.zero_points is not None
         is_in_squares = self._group == (LONGEST_SPAN, LONGEST_SPAN) and not self.halves_in_turn
-        scale_bytes = self.scales.dtype.itemsize
-        return WeightKind(self.format.element, span, scale_bytes, has_zero_points, is_in_squares)
+        is_in_tiles = self._group is not None and self._group[0] > 1
+        element, scale_bytes = self.format.element, self.scales.dtype.itemsize
+        return WeightKind(element, span, scale_bytes, has_zero_points, is_in_squares, is_in_tiles)
 
     def struct(self, plan: Plan, tabled: bool, longest_span: int = LONGEST_SPAN) -> Struct:
         """A kernel that gains nothing from spans past `longest_span` has fewer variants."""
