@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import cupy
 
 from bench import call_cost, harness
 from bench.cases import all_cases
+from bench.cases.matmul import portable_cases
 from cuquant.cuda.sources import digest
 
 PACKAGES = r"cupy.*|torch|torchao|bitsandbytes|humming.kernels|sgl.deep.gemm|liger.kernel"
@@ -75,10 +77,14 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", help="only these peers; no names for none")
     parser.add_argument("--json", type=Path, help="write the figures here")
     parser.add_argument("--commit", help="the commit to record, outside a git checkout")
+    parser.add_argument("--portable", action="store_true", help="time the path of other GPUs")
     args = parser.parse_args()
 
-    cases = [case for case in all_cases() if re.search(args.pattern, case.name)]
-    times_calls = re.search(args.pattern, "call cost")
+    if args.portable:
+        os.environ["CUQUANT_PORTABLE"] = "1"
+    offered = portable_cases() if args.portable else all_cases()
+    cases = [case for case in offered if re.search(args.pattern, case.name)]
+    times_calls = re.search(args.pattern, "call cost") and not args.portable
     if not cases and not times_calls:
         parser.error(f"no case matches {args.pattern!r}")
     report = describe_run(args.commit)

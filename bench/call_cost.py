@@ -1,4 +1,4 @@
-"""The host time of small calls beside a framework's own, and the time of a first call."""
+"""The host time of small calls beside a framework's own, and the time spent compiling."""
 
 import os
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import Any
 
@@ -35,6 +36,21 @@ cq.moe(*routed, *experts)
 print(f"quantize {middle - start:.2f} s, linear {end - middle:.2f} s", end=" ")
 print(f"and a large moe, the slowest, {time.perf_counter() - before:.2f} s")
 """
+
+# As a server meets them: the largest batch first, and then the others.
+NEW_BATCH_SIZES = """
+import sys, time, cupy, ml_dtypes, numpy, cuquant as cq
+x = cupy.asarray(numpy.zeros((4096, 4096), ml_dtypes.bfloat16))
+w = cq.quantize(cupy.asarray(numpy.zeros((14336, 4096), ml_dtypes.bfloat16)), sys.argv[1])
+def seconds(tokens):
+    start = time.perf_counter()
+    cq.linear(x[:tokens], w)
+    return time.perf_counter() - start
+seconds(4096)
+times = map(seconds, [*range(1, 512), *range(512, 4096, 16)])
+print(sum(each for each in times if each > 0.05))  # the others only planned
+"""
+STALLED_FORMATS = ("mxfp4", "nvfp4", "int4", "nf4", "fp8_e4m3")
 
 
 def host_microseconds(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
@@ -87,13 +103,26 @@ def torch_calls() -> dict[str, Callable[[], Any]]:
     }
 
 
+def _output_with_cache(cache: str, script: str, *arguments: str) -> str:
+    environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.check_output(command, env=environment, text=True).strip()
+
+
+def stall_seconds(format: str) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        return float(_output_with_cache(cache, NEW_BATCH_SIZES, format))
+
+
 def measure() -> dict[str, Any]:
-    costs, first_calls = {"CuPy": host_microseconds(cupy_calls())}, {}
+    costs = {"CuPy": host_microseconds(cupy_calls())}
     if find_spec("torch"):
         costs["torch"] = host_microseconds(torch_calls())
     with tempfile.TemporaryDirectory() as cache:
-        environment = {**os.environ, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_PATH": cache}
-        for when in ("with an empty cache", "in the next process"):
-            command = [sys.executable, "-c", FIRST_CALL]
-            first_calls[when] = subprocess.check_output(command, env=environment, text=True).strip()
-    return {"call_cost": costs, "first_call": first_calls}
+        first_calls = {
+            when: _output_with_cache(cache, FIRST_CALL)
+            for when in ("with an empty cache", "in the next process")
+        }
+    with ThreadPoolExecutor(len(STALLED_FORMATS)) as pool:
+        stalls = dict(zip(STALLED_FORMATS, pool.map(stall_seconds, STALLED_FORMATS), strict=True))
+    return {"call_cost": costs, "first_call": first_calls, "stalls": stalls}

@@ -21,6 +21,7 @@ SAMPLE_ROWS = 128  # from each end
 POOLED_BYTES = 30e9
 SETTLING_SECONDS = 0.25
 LONG_PRODUCT_FLOPS = 3e10
+SMALL_KERNEL_VALUES = 256
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Case:
     flops: float = 0
     target: float | None = None  # microseconds on an H100
     peers: Mapping[str, Peer] = field(default_factory=dict)
+    is_spaced: bool = False  # each call follows a small kernel, whose own time is taken off
 
 
 def normal(shape: Shape, dtype: DType = BFLOAT16, scale: float = 1.0) -> Array:
@@ -134,7 +136,10 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
     _make_room()
     sets = [case.operands() for _ in range(timing.copies_for_cold_cache(case.nbytes))]
     floor = 1e6 * max(case.nbytes / copy_bytes_per_second(), case.flops / PEAK_FLOPS)
-    ours = timing.microseconds([partial(case.call, *operands) for operands in sets])
+    if case.is_spaced:
+        ours = _spaced_microseconds(timing.in_rotation(_calls_of(eager(case.call), sets)))
+    else:
+        ours = timing.microseconds([partial(case.call, *operands) for operands in sets])
     _cool_down(case)
     row: dict[str, Any] = {"case": case.name, "us": ours, "floor": floor, "target": case.target}
     row["peers"], row["failed_peers"] = {}, {}
@@ -142,7 +147,8 @@ def measure(case: Case, peers: Sequence[str] | None) -> dict[str, Any]:
         if peers is not None and name not in peers:
             continue
         try:
-            row["peers"][name] = _time_peer(peer, sets, values_of(case.call(*sets[0])))
+            result = values_of(case.call(*sets[0]))
+            row["peers"][name] = _time_peer(peer, sets, result, case.is_spaced)
             _cool_down(case)
         except ImportError:
             continue
@@ -162,7 +168,7 @@ def _calls_of(peer: Peer, sets: list[tuple[Any, ...]]) -> list[Callable[[], Any]
     return [peer.prepare(*(each if peer.on_cupy else map(as_torch, each))) for each in sets]
 
 
-def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
+def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array, is_spaced: bool) -> float:
     import torch
 
     calls = timing.in_rotation(_calls_of(peer, sets))
@@ -174,11 +180,25 @@ def _time_peer(peer: Peer, sets: list[tuple[Any, ...]], ours: Array) -> float:
         raise AssertionError(f"its result is {error:.3g} from ours")
     if peer.on_cupy:
         return timing.microseconds(calls)
+    if not peer.capturable:
+        stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
+        return timing.replay_microseconds(lambda: [call() for call in calls], stream) / len(calls)
+    return _spaced_microseconds(calls) if is_spaced else _torch_microseconds(calls)
+
+
+def _spaced_microseconds(calls: Sequence[Callable[[], Any]]) -> float:
+    """What a call adds to the one-block kernel before it."""
+    import torch
+
+    small = torch.ones(SMALL_KERNEL_VALUES, device="cuda").neg_
+    both = [partial(lambda call: (small(), call()), call) for call in calls]
+    return _torch_microseconds(both) - _torch_microseconds([small] * len(calls))
+
+
+def _torch_microseconds(calls: Sequence[Callable[[], Any]]) -> float:
+    import torch
 
     stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream())
-    if not peer.capturable:
-        return timing.replay_microseconds(lambda: [call() for call in calls], stream) / len(calls)
-
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with warnings.catch_warnings(), torch.cuda.stream(torch.cuda.Stream()):

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import cuquant as cq
-from bench import byte_peers, product_peers
+from bench import byte_peers, humming_peer, product_peers
 from bench.harness import Case, Peer, assert_close, eager, normal
 from bench.weights import OPTIONS, as_inputs, bits_per_weight
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
@@ -42,6 +42,8 @@ PAIR_TARGETS: dict[tuple[str, str], Mapping[tuple[int, int], tuple[float | None,
     ("fp8 rows", "int4"): {SMALL: (5.8, 7, 9.5, 14, 133), WIDE: (14, 17, 19, 36, 445)},
     ("fp8 by 128", "mxfp4"): dict.fromkeys((SMALL, WIDE), (None,) * len(TOKENS)),
 }
+SPACED_WEIGHTS = ("mxfp4", "nvfp4", "int4", "nf4", "fp8 rows")
+PORTABLE_TOKENS = (1, 16, 32, 63, 256)
 INVARIANT_WEIGHTS = ("mxfp4", "fp8 rows")
 # These are held to within 15% of a neighbour above.
 OTHER_WEIGHTS = ("int4 by 32", "mxfp8", "fp8 tensor")
@@ -91,9 +93,9 @@ def product(
     # cuBLAS takes the same time whatever the format that its weights came from.
     peers = {"cuBLAS": Peer(partial(product_peers.cublas, transpose))} if name == "mxfp4" else {}
     if inputs:
-        peers = byte_peers.peers_of(inputs, name)
+        peers = byte_peers.peers_of(inputs, name, tokens, shape)
     elif target:
-        peers |= product_peers.humming_peers(name, product_peers.humming)
+        peers |= humming_peer.peers(name, shape)
         peers |= product_peers.OWN_PEERS.get(name, {})
     return Case(
         f"linear {inputs and inputs + ' x '}{name} {rows}x{depth} M={tokens}"
@@ -114,6 +116,26 @@ def invariant(name: str, tokens: int, shape: tuple[int, int]) -> Case:
     peers = {"ordinary call": eager(cq.linear, on_cupy=True)}
     call = partial(cq.linear, batch_invariant=True)
     return replace(case, name=f"invariant {case.name}", call=call, peers=peers)
+
+
+def spaced(name: str, tokens: int, shape: tuple[int, int]) -> Case:
+    """After a small kernel of torch's, as in a model, where products do not overlap."""
+    case = product(name, tokens, shape)
+    peers = {
+        **case.peers,
+        **humming_peer.peers(name, shape),
+        **product_peers.OWN_PEERS.get(name, {}),
+    }
+    return replace(case, name=f"spaced {case.name}", peers=peers, is_spaced=True)
+
+
+def portable_cases() -> Iterator[Case]:
+    """For the path of other GPUs, beside what users could do without it."""
+    peers = {"dequantize, then cuBLAS": eager(product_peers.expand_then_cublas)}
+    for name in (*TARGETS, "mxfp8"):
+        for tokens in PORTABLE_TOKENS:
+            case = product(name, tokens, SMALL)
+            yield replace(case, name=f"portable {case.name}", peers=peers)
 
 
 def swept(tokens: int, shape: tuple[int, int]) -> Case:
@@ -137,6 +159,8 @@ def cases() -> Iterator[Case]:
                 yield product(name, tokens, shape, target=target, inputs=inputs)
     for name in INVARIANT_WEIGHTS:
         yield from (invariant(name, tokens, shape) for shape in (SMALL, WIDE) for tokens in TOKENS)
+    for name in SPACED_WEIGHTS:
+        yield from (spaced(name, tokens, shape) for shape in (SMALL, WIDE) for tokens in (1, 16))
     yield from (swept(tokens, SWEPT_SHAPE) for tokens in SWEPT_TOKENS)
     for layers in LAYERS.values():
         yield from (swept(tokens, shape) for shape in layers for tokens in TOKENS)

@@ -1,4 +1,4 @@
-"""The mixtures of experts at the sizes of two models, with uniform routing."""
+"""The mixtures of experts at the sizes of two models, with uniform and skewed routing."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 
 import cuquant as cq
-from bench import product_peers
+from bench import humming_peer, product_peers
 from bench.cases.matmul import check_rows, random_weight
 from bench.harness import Case, Peer, assert_close, normal
 from bench.weights import as_inputs, bits_per_weight
@@ -25,9 +25,12 @@ class Model(NamedTuple):
     width: int
     hidden: int
     targets: tuple[float, ...]  # microseconds of the first product, for each of TOKENS
+    is_skewed: bool = False  # Zipf's law: the nth expert is drawn 1 / n as often as the first
 
     def routing(self, tokens: int) -> np.ndarray:
         scores = np.random.default_rng(0).random((tokens, self.experts))
+        if self.is_skewed:
+            scores = -np.log1p(-scores) * np.arange(1, self.experts + 1)
         return np.argsort(scores)[:, : self.slots].astype(INT32)
 
     def costs(self, name: str, tokens: int, rows: int, on_bytes: bool = False) -> dict[str, Any]:
@@ -78,10 +81,11 @@ def product(
     pair, peers = f"{inputs} x {name}" if inputs else name, {}
     if name == "mxfp4" and not inputs:
         peers["grouped_mm"] = Peer(_grouped_mm, lambda parts: (parts[0] + parts[1])[parts[2]])
-        if target:
-            peers |= product_peers.humming_peers(name, product_peers.humming_experts)
+    if (target or model.is_skewed) and (name == "mxfp4" or inputs):
+        peers |= humming_peer.peers(name, shape, inputs)
     return Case(
-        f"moe_linear {pair} {'x'.join(map(str, shape))} top {model.slots} T={tokens}",
+        f"moe_linear {pair} {'x'.join(map(str, shape))} top {model.slots} T={tokens}"
+        + " skewed" * model.is_skewed,
         operands,
         cq.moe_linear,
         _check_product,
@@ -112,7 +116,7 @@ def _check_layer(interleave: int, y: Array, *operands: Any) -> None:
 
 
 def layer(model: Model, tokens: int, interleave: int) -> Case:
-    experts, slots, width, hidden, _ = model
+    experts, slots, width, hidden, *_ = model
 
     def operands() -> tuple[Any, ...]:
         indices = cupy.asarray(model.routing(tokens))
@@ -137,6 +141,8 @@ def cases() -> Iterator[Case]:
         for name, allowance in ALLOWANCES.items():
             for tokens, target in zip(TOKENS, model.targets, strict=True):
                 yield product(model, name, tokens, round(allowance * target, 1))
+        skewed = model._replace(is_skewed=True)
+        yield from (product(skewed, "mxfp4", tokens) for tokens in TOKENS[1:])
     for model, inputs, name, targets in PAIR_TARGETS:
         for tokens, target in zip(TOKENS, targets, strict=True):
             yield product(model, name, tokens, target, inputs)
