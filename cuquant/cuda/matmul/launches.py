@@ -75,7 +75,8 @@ def multiply_tiles(
     epilogue: Struct,
 ) -> None:
     x, weight = in_whole_vectors(plan, x), weights.struct(plan, tiling.tabled)
-    inputs = input_struct(plan, x, problem.weight.is_in_squares and GROUP % tiling.outputs == 0)
+    has_one_scale = problem.weight.is_in_squares and GROUP % tiling.outputs == 0  # in a stage
+    inputs = input_struct(plan, x, takes_weight_scale=has_one_scale and not tiling.swapped)
     config = _tiling_type(problem, tiling, inputs, weight)
     tiled = kernel("matmul/tiled/tiled.cu", "tiled_matmul", config, tokens.struct, epilogue)
     output_tiles = ceil_div(problem.outputs, tiling.outputs * tiling.sharers)
@@ -121,7 +122,8 @@ def _reads_once(problem: Problem, tiling: Tiled, weights: Weights) -> bool:
 
 
 def _tiling_type(problem: Problem, tiling: Tiled, inputs: Struct, weight: Struct) -> str:
-    reading = "kColumns" if problem.transpose else "kReorderedX" if tiling.reorders else "kPlainX"
+    forward = "kSwapped" if tiling.swapped else "kReorderedX" if tiling.reorders else "kPlainX"
+    reading = "kColumns" if problem.transpose else forward
     tile = tiling.tokens, tiling.groups, tiling.tiles
     ring = tiling.steps, tiling.stages, tiling.resident
     mma = _mma(problem.dtype)

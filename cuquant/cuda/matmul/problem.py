@@ -13,6 +13,12 @@ class WeightKind(NamedTuple):
     has_zero_points: bool = False
     is_in_squares: bool = False  # one scale covers 128 neighbouring outputs over 128 of the depth
     is_in_tiles: bool = False  # one scale covers several rows
+    has_square_halves: bool = False  # as is_in_squares, for its even and for its odd outputs
+
+    @property
+    def has_even_scales(self) -> bool:
+        """Whether the scales of a stage's first two rows hold for all its others."""
+        return self.span is None or self.is_in_squares or self.has_square_halves
 
     @property
     def scales_rows(self) -> bool:

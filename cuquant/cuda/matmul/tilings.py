@@ -72,6 +72,7 @@ class Tiled:
     resident: int = 1
     reorders: bool = False
     tabled: bool = False
+    swapped: bool = False  # tokens are the rows of the MMA: see tiled/swapped.cuh
     sharers: int = 1
     splits: int = 1  # blocks of a cluster that divide the depth
 
@@ -98,6 +99,8 @@ class Tiled:
     def _scales_bytes(self, problem: Problem) -> int:
         """The size of a stage's struct in tiled/stage_scales.cuh, at the most."""
         weight, (rows, values) = problem.weight, self.piece(problem.transpose)
+        if self.swapped:
+            return 16
         if problem.inputs:
             return 4 * self.tokens + 8 * (rows if weight.span else 2)
         planes = ceil_div(values, weight.span) * (1 + weight.has_zero_points) if weight.span else 0
@@ -128,10 +131,12 @@ HOPPER_FORWARD = (
     Tiled(tokens=192, groups=3, steps=2),
     Tiled(tokens=256, groups=2, steps=2),
 )
+HOPPER_SWAPPED = tuple(Tiled(tokens=tokens, groups=2, swapped=True) for tokens in (64, 128, 256))
 PORTABLE_FORWARD = (
     Tiled(tokens=16, groups=1, resident=2),
-    Tiled(tokens=32, groups=2, stages=6),
-    Tiled(tokens=64, groups=2, tiles=2, steps=2),
+    Tiled(tokens=32, groups=1, resident=2),
+    Tiled(tokens=64, groups=2),
+    Tiled(tokens=128, groups=2, steps=2),
 )
 # Transposed, a warp takes one chunk of W's columns. By bits, since that makes two tiles or one.
 HOPPER_TRANSPOSED = {
@@ -177,6 +182,8 @@ def _adapted(device: Device, problem: Problem, tiling: Tiled) -> Tiled:
 
 def _has_registers(is_hopper: bool, problem: Problem, tiling: Tiled) -> bool:
     """Few are left beside wide sums, for a second set, two kinds of scale or a long slow path."""
+    if tiling.swapped:
+        return True
     if problem.inputs:
         if tiling.groups >= 3:
             return tiling.tokens <= 64
@@ -199,8 +206,11 @@ def candidates(device: Device, problem: Problem) -> list[Tiled]:
     table: tuple[Tiled, ...]
     if problem.transpose:
         table = (HOPPER_TRANSPOSED if is_hopper else PORTABLE_TRANSPOSED)[bits]
+    elif not is_hopper:
+        table = PORTABLE_FORWARD
     else:
-        table = HOPPER_FORWARD if is_hopper else PORTABLE_FORWARD
+        can_swap = problem.inputs and bits == 8 and problem.weight.has_even_scales
+        table = HOPPER_FORWARD + (HOPPER_SWAPPED if can_swap else ())
     fitting = (tiling for tiling in table if _has_registers(is_hopper, problem, tiling))
     return list(dict.fromkeys(_adapted(device, problem, tiling) for tiling in fitting))
 
@@ -216,7 +226,7 @@ def can_split(device: Device, problem: Problem, tiling: Tiled) -> bool:
         device.architecture == HOPPER
         and problem.experts is None
         and has_room
-        and not problem.invariant
+        and not (problem.invariant or tiling.swapped)
     )
 
 

@@ -77,11 +77,16 @@ class Weights:
     @property
     def kind(self) -> WeightKind:
         span = self._group and min(self._group[1] or LONGEST_SPAN, LONGEST_SPAN)
-        has_zero_points = self.zero_points is not None
-        is_in_squares = self._group == (LONGEST_SPAN, LONGEST_SPAN) and not self.halves_in_turn
-        is_in_tiles = self._group is not None and self._group[0] > 1
-        element, scale_bytes = self.format.element, self.scales.dtype.itemsize
-        return WeightKind(element, span, scale_bytes, has_zero_points, is_in_squares, is_in_tiles)
+        has_squares = self._group == (LONGEST_SPAN, LONGEST_SPAN)
+        return WeightKind(
+            self.format.element,
+            span,
+            self.scales.dtype.itemsize,
+            has_zero_points=self.zero_points is not None,
+            is_in_squares=has_squares and not self.halves_in_turn,
+            is_in_tiles=self._group is not None and self._group[0] > 1,
+            has_square_halves=has_squares and self.halves_in_turn and self.rows % LONGEST_SPAN == 0,
+        )
 
     def struct(self, plan: Plan, tabled: bool, longest_span: int = LONGEST_SPAN) -> Struct:
         """A kernel that gains nothing from spans past `longest_span` has fewer variants."""

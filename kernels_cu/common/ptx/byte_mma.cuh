@@ -25,15 +25,17 @@
       " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
       : bound(sums[0]), bound(sums[1]), bound(sums[2]), bound(sums[3])          \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-#define BYTE_WGMMA_OF(types, sum_type, signs, bound, width, operands)           \
+#define BYTE_WGMMA_OF(types, sum_type, signs, bound, width, operands, ...)      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32" types           \
                " {" NAMES_##width "}, " operands signs ";"                      \
                : BIND_##width(bound, 0)                                         \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAdds)))
-#define BYTE_WGMMA(width, operands)           \
-  if constexpr (8 * kOctets == width) {       \
-    FOR_TYPES(BYTE_WGMMA_OF, width, operands) \
+               : __VA_ARGS__, "l"(b), "n"(int(kAdds)))
+#define BYTE_WGMMA_WITH(width, operands, ...)              \
+  if constexpr (8 * kOctets == width) {                    \
+    FOR_TYPES(BYTE_WGMMA_OF, width, operands, __VA_ARGS__) \
   } else
+#define BYTE_WGMMA(width, operands) \
+  BYTE_WGMMA_WITH(width, operands, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 // clang-format on
 
 template <int kA, int kB, class Sum>
@@ -51,6 +53,16 @@ DEVICE void byte_wgmma(Sum (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
   BYTE_WGMMA(64, "{%32, %33, %34, %35}, %36, %37")
   BYTE_WGMMA(96, "{%48, %49, %50, %51}, %52, %53")
   BYTE_WGMMA(128, "{%64, %65, %66, %67}, %68, %69")
+  static_assert(kOctets < 0, "no wgmma of this width");
+  // clang-format on
+}
+
+// The same, with the 64 rows of a in shared memory too.
+template <int kA, int kB, bool kAdds, class Sum, int kOctets>
+DEVICE void shared_byte_wgmma(Sum (&sums)[kOctets][4], u64 a, u64 b) {
+  // clang-format off
+  BYTE_WGMMA_WITH(64, "%32, %33, %34", "l"(a))
+  BYTE_WGMMA_WITH(128, "%64, %65, %66", "l"(a))
   static_assert(kOctets < 0, "no wgmma of this width");
   // clang-format on
 }

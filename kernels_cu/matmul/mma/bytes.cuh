@@ -24,6 +24,12 @@ struct ByteMma {
   DEVICE static void start(Sum (&sums)[kOctets][4], const u32 (&weights)[4], u64 x) {
     byte_wgmma<kA, kB, kAdds>(sums, weights, x);
   }
+
+  // With tokens as the rows, and both sides in shared memory.
+  template <bool kAdds, int kOctets>
+  DEVICE static void start_swapped(Sum (&sums)[kOctets][4], u64 x, u64 weights) {
+    shared_byte_wgmma<kB, kA, kAdds>(sums, x, weights);
+  }
 };
 
 template <>

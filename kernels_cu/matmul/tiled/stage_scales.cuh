@@ -68,3 +68,8 @@ struct alignas(16) PromotionScales {
     two[1] = float_of(four.word[octet % 2 * 2 + 1]);
   }
 };
+
+// For swapped.cuh, whose lanes fetch their own tokens' scales.
+struct alignas(16) SwappedScales {
+  float rows[2];  // even and odd
+};

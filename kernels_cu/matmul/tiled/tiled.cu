@@ -15,12 +15,14 @@
 #include <matmul/tiled/byte_multiplier.cuh>
 #include <matmul/tiled/loader.cuh>
 #include <matmul/tiled/multiplier.cuh>
+#include <matmul/tiled/swapped.cuh>
 
 // What a multiplying warp does with each tile: sums, bias, and the epilogue.
 template <class C, class Tokens, class Epilogue>
 struct Finisher {
   using W = typename C::Weight;
 
+  const typename C::Input& x;
   const W& weight;
   const AnyFloats& bias;
   const Tokens& tokens;
@@ -142,16 +144,6 @@ struct Finisher {
       cluster_wait();
     }
   }
-
-  DEVICE void run(Work first) const {
-    typename C::Cursor cursor;
-    each_tile<C>(first, tokens, shape, [&](const Work& work) { compute(cursor, work); });
-    if constexpr (C::kSharers > 1) {
-      // No block may leave while another signals its barriers.
-      cluster_arrive();
-      cluster_wait();
-    }
-  }
 };
 
 // How a block's registers are shared out on sm_90, where loaders can give theirs to multipliers.
@@ -208,7 +200,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     loader.run(warp - C::kWarps, first);
   } else {
     if constexpr (R::kMoved) grow_registers<R::kMultiplier>();
-    Finisher<C, Tokens, Epilogue>{operands.weight, bias, tokens, epilogue, shape, shared, warp}.run(
-        first);
+    using Finish = typename Choose<C::kReading == kSwapped, SwappedFinisher<C, Tokens, Epilogue>,
+                                   Finisher<C, Tokens, Epilogue>>::Type;
+    const Finish finisher{operands.x, operands.weight, bias, tokens, epilogue, shape, shared, warp};
+    typename C::Cursor cursor;
+    each_tile<C>(first, tokens, shape, [&](const Work& work) { finisher.compute(cursor, work); });
+    if constexpr (C::kSharers > 1) {
+      // No block may leave while another signals its barriers.
+      cluster_arrive();
+      cluster_wait();
+    }
   }
 }

@@ -32,6 +32,7 @@ enum Reading {
   kPlainX,      // x W^T
   kReorderedX,  // x W^T, for fewer instructions a weight, after the loader has reordered x
   kColumns,     // x W
+  kSwapped,     // x W^T of 8-bit codes, which stay where they are: see swapped.cuh
 };
 
 template <class M, class X, class W, int kTokenCount, int kGroupCount, int kTileCount,
@@ -77,8 +78,10 @@ struct Tiling {
     u8 codes[kRows * kRowBytes];
   };
 
-  using StageScales = typename Choose<kOnBytes, PromotionScales<Input, W, kTokens, kRows>,
-                                      FactorScales<W, kRows, kRowSpans, kTransposed>>::Type;
+  using ByteScales = typename Choose<kReading == kSwapped, SwappedScales,
+                                     PromotionScales<Input, W, kTokens, kRows>>::Type;
+  using StageScales =
+      typename Choose<kOnBytes, ByteScales, FactorScales<W, kRows, kRowSpans, kTransposed>>::Type;
 
   struct Shared {
     Stage stages[kStages];

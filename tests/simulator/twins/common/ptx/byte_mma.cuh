@@ -33,3 +33,11 @@ void byte_wgmma(Sum (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
     mma_16x8x32<kA, kB>(sums[octet], a, {word_of_b(b, octet, 0), word_of_b(b, octet, 1)});
   }
 }
+
+template <int kA, int kB, bool kAdds, class Sum, int kOctets>
+void shared_byte_wgmma(Sum (&sums)[kOctets][4], u64 a, u64 b) {
+  const int top = threadIdx.x / 32 % 4 * 2;  // of this warp's two octets of rows
+  const u32 rows[4] = {word_of_b(a, top, 0), word_of_b(a, top + 1, 0), word_of_b(a, top, 1),
+                       word_of_b(a, top + 1, 1)};
+  byte_wgmma<kA, kB, kAdds>(sums, rows, b);
+}
