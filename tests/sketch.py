@@ -48,7 +48,7 @@ class Planner(GpuKind):
     array_type = Sketch
 
     def __init__(self, device=H100):
-        self._gpu = _RecordingGpu(device, [])
+        self._gpu = RecordingGpu(device, [])
         self.launches = self._gpu.launches
         self.scratch_bytes = 0
 
@@ -83,7 +83,7 @@ class Planner(GpuKind):
 
 
 @dataclass
-class _RecordingGpu:
+class RecordingGpu:
     device: Device
     launches: list
 

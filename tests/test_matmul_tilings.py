@@ -1,6 +1,7 @@
 """Every tiling that the planner may choose gives the right product, and it chooses sensibly."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,7 +24,7 @@ from tests.products import (
     tilings_for,
     with_outliers,
 )
-from tests.sketch import DEVICES, H100, SMALL_GPU, Planner
+from tests.sketch import DEVICES, H100, SMALL_GPU, Planner, RecordingGpu
 
 MXFP4 = WeightKind(E2M1, 32)
 TILINGS = [
@@ -131,6 +132,19 @@ def test_sweeping_the_batch_compiles_few_kernels(layer, name):
     batches = [*range(1, 18), *range(24, 520, 8), *range(640, 8193, 512)]
     kernels = {planned(H100, tokens, *layer, name=name).launches[0].kernel for tokens in batches}
     assert len(kernels) <= 10
+
+
+def test_varying_batches_wait_once_for_the_rest_of_the_tiled_kernels():
+    compiled, waits = set(), []
+
+    def compile(_, kernels):
+        waits.extend([len(kernels - compiled)] if kernels - compiled else [])
+        compiled.update(kernels)
+
+    with mock.patch.object(RecordingGpu, "compile", compile):
+        for tokens in (4096, 4095, *range(24, 520, 8)):
+            planned(H100, tokens, 14304, 4064)  # a layer that no other test has met
+    assert waits[0] == 1 and len(waits) == 2 and len(compiled) <= choice.MOST_KERNELS
 
 
 @pytest.mark.parametrize("largest", [1, 2, 4])

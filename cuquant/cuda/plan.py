@@ -1,6 +1,6 @@
 """A plan: the launches and scratch memory of one call. Making one needs no GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -51,12 +51,20 @@ class Launch:
     cluster: int  # blocks along x
 
 
+class Menu(NamedTuple):
+    """The kernels that the same call would take at other sizes."""
+
+    key: Hashable  # equal for all those calls
+    kernels: Callable[[], set[Kernel]]
+
+
 class Plan:
     def __init__(self, device: Device, argument_slots: int) -> None:
         self.device = device
         self.launches: list[Launch] = []
         self.scratch_spans: list[range] = []  # the bytes of each buffer
         self.scratch_bytes = 0
+        self.menu: Menu | None = None
         self._argument_slots = argument_slots
 
     def launch(

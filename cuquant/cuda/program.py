@@ -3,7 +3,8 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 from cuquant.core.arrays import HOST, VECTOR_BYTES, Layout, Spec
@@ -70,6 +71,25 @@ def make_plan(
     return plan
 
 
+@lru_cache(maxsize=1024)
+def _choices_so_far(device: Device, menu_key: Hashable) -> set[frozenset[Kernel]]:
+    return set()
+
+
+def _kernels_to_compile(plan: Plan) -> set[Kernel]:
+    """A second choice from one menu shows that sizes vary, as they do in a server.
+
+    The whole menu is then compiled side by side, which costs one wait in place of many.
+    """
+    needed = {launch.kernel for launch in plan.launches}
+    if plan.menu is None:
+        return needed
+    choices = _choices_so_far(plan.device, plan.menu.key)
+    is_second = len(choices) == 1 and frozenset(needed) not in choices
+    choices.add(frozenset(needed))
+    return needed | plan.menu.kernels() if is_second else needed
+
+
 class Step:
     """One launch. Its parameter block is reused, so a lock covers filling it and launching."""
 
@@ -114,7 +134,7 @@ class Program:
         self.check_overlap = OverlapCheck(op, layouts)
         self.scratch_spans = plan.scratch_spans
         self._scratch_offsets = [span.start for span in plan.scratch_spans]
-        gpu.compile({launch.kernel for launch in plan.launches})
+        gpu.compile(_kernels_to_compile(plan))
         self._steps = [Step(gpu, launch) for launch in plan.launches]
 
     def run(self, addresses: list[Any], scratch: int, stream: int) -> None:

@@ -131,6 +131,16 @@ def menu(device: Device, layer: Problem) -> tuple[Tiled, ...]:
     return tuple(times)
 
 
+def every_tiled(device: Device, layer: Problem) -> set[Tiled]:
+    """The menu, with the widest tiling's form in pairs of blocks."""
+    alone = menu(device, layer)
+    return {*alone, *(replace(each, sharers=2) for each in alone if _can_share(device, each))}
+
+
+def _can_share(device: Device, tiling: Tiled) -> bool:
+    return tiling.tokens == 256 and not tiling.swapped and device.largest_cluster >= 2
+
+
 def _tiled(device: Device, problem: Problem) -> Tiled:
     offered = menu(device, problem._replace(tokens=0))
     _, tiling = min(_best_split(device, problem, tiling) for tiling in offered)
@@ -144,9 +154,8 @@ def _gains_by_sharing(device: Device, problem: Problem, tiling: Tiled) -> bool:
     def rounds(outputs: int) -> int:
         return ceil_div(problem.token_tiles(tiling.tokens) * outputs, device.multiprocessors)
 
-    is_long = tiling.tokens == 256 and rounds(output_tiles) > 2
     pairs_up = rounds(round_up(output_tiles, 2)) == rounds(output_tiles)
-    return is_long and pairs_up and device.largest_cluster >= 2
+    return _can_share(device, tiling) and rounds(output_tiles) > 2 and pairs_up
 
 
 def expert_candidates(device: Device, problem: Problem) -> list[Tiled]:

@@ -12,10 +12,11 @@ from cuquant.cuda.matmul.launches import (
     stream,
 )
 from cuquant.cuda.matmul.operands import Input, for_kernels, problem_of, values_of
-from cuquant.cuda.matmul.tilings import Streamed
+from cuquant.cuda.matmul.problem import Problem
+from cuquant.cuda.matmul.tilings import Streamed, Tiled
 from cuquant.cuda.matmul.weights import Weights
-from cuquant.cuda.params import Buffer, struct
-from cuquant.cuda.plan import WARP, Plan, kernel, matrix_of
+from cuquant.cuda.params import Buffer, Struct, struct
+from cuquant.cuda.plan import WARP, Kernel, Menu, Plan, kernel, matrix_of
 
 
 def linear(
@@ -37,9 +38,7 @@ def linear(
     problem = problem_of(matrix_of(values_of(x))[0], x, weights, options.batch_invariant)
     tiling, tokens, epilogue = choice.choose(plan.device, problem), problem.tokens, store_product(y)
     if not isinstance(tiling, Streamed):
-        source = struct("AllTokens", tokens=np.int32(tokens))
-        tiles = TokenTiles(source, ceil_div(tokens, tiling.tokens))
-        return multiply_tiles(plan, problem, tiling, x, weights, tiles, epilogue)
+        return _tiled(plan, problem, tiling, x, weights, epilogue)
     stream_type, operands = stream(plan, problem, tiling, x, weights)
     arguments = stream_type, tiling.resident, tiling.staged, epilogue
     return plan.launch(
@@ -51,3 +50,22 @@ def linear(
         epilogue,
         shared_bytes=tiling.shared_bytes(problem),
     )
+
+
+def _tiled(
+    plan: Plan, problem: Problem, tiling: Tiled, x: Input, weights: Weights, epilogue: Struct
+) -> None:
+    source = struct("AllTokens", tokens=np.int32(problem.tokens))
+    layer = problem._replace(tokens=0)
+
+    def multiply(plan: Plan, tiling: Tiled) -> Kernel:
+        tiles = TokenTiles(source, ceil_div(problem.tokens, tiling.tokens))
+        multiply_tiles(plan, problem, tiling, x, weights, tiles, epilogue)
+        return plan.launches[-1].kernel
+
+    def every_kernel() -> set[Kernel]:
+        draft = Plan(plan.device, argument_slots=0)
+        return {multiply(draft, each) for each in choice.every_tiled(plan.device, layer)}
+
+    multiply(plan, tiling)
+    plan.menu = Menu((layer, epilogue.type), every_kernel)
