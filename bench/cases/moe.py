@@ -11,7 +11,7 @@ import cuquant as cq
 from bench import humming_peer, product_peers
 from bench.cases.matmul import check_rows, random_weight
 from bench.harness import Case, Peer, assert_close, normal
-from bench.weights import as_inputs, bits_per_weight
+from bench.weights import OPTIONS, as_inputs, bits_per_weight
 from cuquant.core.arrays import FLOAT32, INT32, Array
 
 TOKENS = (1, 16, 256, 4096)
@@ -48,6 +48,9 @@ PAIR_TARGETS = [
     (QWEN, "fp8 rows", "mxfp4", (7, 54, 84, 290)),
     (QWEN, "fp8 by 128", "fp8 tiles", (11.5, 88, 141, 325)),
 ]
+# Layers that quantize their own inputs, with the interleave of each model's gate.
+QUANTIZING_LAYERS = [(GPT_OSS, "fp8 rows", "mxfp4", 1), (QWEN, "fp8 by 128", "fp8 tiles", 0)]
+QUANTIZING_TOKENS = (64, 256, 4096)
 
 
 def _grouped_mm(x: Any, indices: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
@@ -96,12 +99,12 @@ def product(
 
 
 def _two_products(
-    interleave: int, x: Array, indices: Array, routing: Array, *weights: Any
+    interleave: int, inputs: str, x: Array, indices: Array, routing: Array, *weights: Any
 ) -> Callable[[], Any]:
-    """The layer's two moe_linear calls alone. The activation and the sum are not timed."""
+    """The layer's two moe_linear calls alone, with no quantizing, activation or sum in the time."""
     gate_up, down, gate_up_bias, down_bias = weights
-    first = partial(cq.moe_linear, x, indices, gate_up, gate_up_bias)
-    hidden = cq.swiglu(first(), interleave=interleave)
+    first = partial(cq.moe_linear, as_inputs(inputs, x), indices, gate_up, gate_up_bias)
+    hidden = as_inputs(inputs, cq.swiglu(first(), interleave=interleave))
     second = partial(cq.moe_linear, hidden, indices, down, down_bias, dtype=FLOAT32)
     return lambda: (first(), second(), routing)
 
@@ -111,27 +114,32 @@ def _weighted_sum(parts: tuple[Array, ...]) -> Array:
     return (products * routing.astype(FLOAT32)[..., None]).sum(axis=1)
 
 
-def _check_layer(interleave: int, y: Array, *operands: Any) -> None:
-    assert_close(y.get(), _weighted_sum(_two_products(interleave, *operands)()).get(), 2**-8)
+def _check_layer(interleave: int, inputs: str, y: Array, *operands: Any) -> None:
+    parts = _two_products(interleave, inputs, *operands)()
+    assert_close(y.get(), _weighted_sum(parts).get(), 2**-8)
 
 
-def layer(model: Model, tokens: int, interleave: int) -> Case:
+def layer(
+    model: Model, tokens: int, interleave: int, name: str = "mxfp4", inputs: str = ""
+) -> Case:
     experts, slots, width, hidden, *_ = model
 
     def operands() -> tuple[Any, ...]:
         indices = cupy.asarray(model.routing(tokens))
         shapes = (experts, 2 * hidden, width), (experts, width, hidden)
-        weights = [random_weight("mxfp4", *shape) for shape in shapes]
+        weights = [random_weight(name, *shape) for shape in shapes]
         biases = [normal(shape[:2]) for shape in shapes]
         return normal((tokens, width)), indices, normal((tokens, slots)), *weights, *biases
 
-    parts = Peer(partial(_two_products, interleave), _weighted_sum, on_cupy=True)
+    parts = Peer(partial(_two_products, interleave, inputs), _weighted_sum, on_cupy=True)
+    quantizer = cq.Quantizer(**OPTIONS[inputs]) if inputs else None
+    pair = f"quantizing {inputs} x {name}" if inputs else name
     return Case(
-        f"moe mxfp4 {experts}x{width} top {slots} interleave={interleave} T={tokens}",
+        f"moe {pair} {experts}x{width} top {slots} interleave={interleave} T={tokens}",
         operands,
-        partial(cq.moe, interleave=interleave),
-        partial(_check_layer, interleave),
-        **model.costs("mxfp4", tokens, 3 * hidden),
+        partial(cq.moe, interleave=interleave, quantize_inputs=quantizer),
+        partial(_check_layer, interleave, inputs),
+        **model.costs(name, tokens, 3 * hidden, bool(inputs)),
         peers={"two products": parts},
     )
 
@@ -149,3 +157,5 @@ def cases() -> Iterator[Case]:
     yield from (product(GPT_OSS, "mxfp4", tokens) for tokens in BETWEEN_TARGETS)
     for model, interleave in ((GPT_OSS, 1), (GPT_OSS, 0), (QWEN, 0)):
         yield from (layer(model, tokens, interleave) for tokens in TOKENS)
+    for model, inputs, name, interleave in QUANTIZING_LAYERS:
+        yield from (layer(model, tokens, interleave, name, inputs) for tokens in QUANTIZING_TOKENS)
