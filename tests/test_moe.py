@@ -102,6 +102,13 @@ def test_one_expert_may_take_every_pair(backend, tokens):
     check_grouped(backend, normal((tokens, 4, 64)), indices, random_weight(6, 20, 64))
 
 
+@pytest.mark.parametrize(("tokens", "slots", "depth"), [(3, 1100, 32), (23, 7, 8224)])
+def test_a_tokens_slots_may_span_the_turns_and_blocks_of_the_sort(kernels, tokens, slots, depth):
+    x, indices = normal((tokens, depth)), random_indices(tokens, slots, 2)
+    with type(kernels)(kernels.device._replace(multiprocessors=2)).active() as narrow:
+        check_grouped(narrow, x, indices, random_weight(2, 4, depth))
+
+
 @pytest.mark.parametrize("tokens", FEW_AND_MANY)
 def test_the_most_experts(backend, tokens):
     indices = np.resize(np.array([1023, 1024, 0, -1, 1023, 517, 31], INT32), (tokens, 2))

@@ -8,7 +8,7 @@ from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div, narrow_dtype
 from cuquant.core.formulas import Activation
 from cuquant.core.options import ExpertLayer, Product
 from cuquant.cuda import activations
-from cuquant.cuda.matmul import choice
+from cuquant.cuda.matmul import choice, movers
 from cuquant.cuda.matmul.inputs import quantized
 from cuquant.cuda.matmul.launches import (
     THREADS,
@@ -20,14 +20,13 @@ from cuquant.cuda.matmul.launches import (
     stream,
     with_own_instructions,
 )
-from cuquant.cuda.matmul.operands import Input, for_kernels, problem_of, scales_per_row, values_of
+from cuquant.cuda.matmul.operands import Input, for_kernels, problem_of
 from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import Streamed
 from cuquant.cuda.matmul.weights import CHUNK_BYTES, Weights
-from cuquant.cuda.params import Buffer, Struct, divider, struct
-from cuquant.cuda.plan import WARP, Plan, kernel
+from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
+from cuquant.cuda.plan import WARP, Kernel, Plan, kernel
 
-_SORT_THREADS = 1024
 _SUMMED_SLOTS = 8  # the most that down_and_sum takes
 _EVEN_TURNS = 4
 _TILE_WORDS = 4  # of a TokenTile
@@ -63,7 +62,8 @@ class _Router:
         if isinstance(tiling, Streamed):
             return self._stream(problem, tiling, x, slots, weights, epilogue)
         if not self.has_sorted:
-            x = self._sort(in_whole_vectors(self._plan, x), divider(slots), tiling.tokens)
+            mover = movers.copying(self._plan, in_whole_vectors(self._plan, x), self._pairs)
+            x = self._sort(mover, slots, tiling.tokens)
         source = struct(
             "SortedTokens",
             order=self._order if is_last else None,
@@ -102,7 +102,7 @@ class _Router:
             epilogue,
         )
 
-    def _sort(self, x: Input, slots: Struct, width: int) -> Input:
+    def _sort(self, mover: movers.Mover, slots: int, width: int) -> Input:
         plan, pairs = self._plan, self._pairs
         # At worst every expert, and the skipped pairs, end on a tile of one.
         ragged = min(self._experts + 1, pairs)
@@ -110,42 +110,19 @@ class _Router:
         self._order = plan.scratch((pairs,), INT32)
         self._tiles = plan.scratch((ragged + (pairs - ragged) // width, _TILE_WORDS), INT32)
         self._count = plan.scratch((), INT32)
-        rows, copies = self._sorted_rows(x, slots)
         lists = {"order": self._order, "tiles": self._tiles, "tile_count": self._count}
         per_block = ceil_div(pairs, plan.device.multiprocessors)
         plan.launch(
-            kernel("matmul/experts/sort.cu", "sort_rows"),
+            Kernel(("matmul/experts/sort.cu", mover.header), instance("sort_rows", mover.struct)),
             ceil_div(pairs, per_block),
-            _SORT_THREADS,
-            copies,
+            movers.SORT_THREADS,
+            mover.struct,
             self.indices,
+            divider(slots),
             np.int32(per_block),
             struct("Routes", **lists, width=np.int32(width)),
         )
-        return rows
-
-    def _sorted_rows(self, x: Input, slots: Struct) -> tuple[Input, Struct]:
-        """Scratch for a row of `x` for each pair, and the `Rows` that tell the kernel of both."""
-        source, count = values_of(x), scales_per_row(x)
-        values = self._plan.scratch((self._pairs, x.shape[-1]), source.dtype)
-        scales = self._plan.scratch((self._pairs, count), FLOAT32)
-        length = x.shape[-1] * source.dtype.itemsize // CHUNK_BYTES
-        copies = struct(
-            "Rows",
-            x=source,
-            sorted=values,
-            length=length,
-            vectors=divider(length),
-            slots=slots,
-            scales=None if isinstance(x, Buffer) or not count else x.scales,
-            sorted_scales=scales,
-            scales_per_row=np.int32(count),
-        )
-        if isinstance(x, Buffer):
-            return values, copies
-        return replace(
-            x, shape=values.shape, data=values, scales=scales if count else x.scales
-        ), copies
+        return mover.rows
 
 
 def moe_linear(

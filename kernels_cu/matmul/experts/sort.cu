@@ -1,13 +1,11 @@
 // Puts rows of x in the order of their experts, the skipped pairs last, and cuts them into tiles.
 //
 // Threads:  every block counts all the pairs, with a thread for each expert, so that none waits for
-//           another. It then places its own slice of them, and all its threads copy their rows. The
-//           order within a slice is left to chance: a token's sums do not depend on its place.
+//           another. It then places its own slice of them, and all its threads move their rows
+//           (turn.cuh). The order within a slice is left to chance: a token's sums do not depend on
+//           its place.
 #include <common/ptx/memory.cuh>
-#include <common/vector.cuh>
-#include <matmul/experts/indices.cuh>
-
-constexpr int kSortThreads = kMostExperts;
+#include <matmul/experts/turn.cuh>
 
 // What one expert, or several, take of each list. Narrow tiles cost far less than the others, and
 // are listed last, so that blocks which take tiles in turn finish together.
@@ -63,82 +61,29 @@ struct Routes {
   }
 };
 
-DEVICE void count_pairs(int* counts, const Indices& indices, int start, int end) {
+// The pairs before `start` and the others are counted apart, in one pass.
+DEVICE void count_pairs(int* early, int* late, const Indices& indices, int start) {
   constexpr int kBatch = 8;  // loads in flight
-  for (int first = start + threadIdx.x; first < end; first += kBatch * kSortThreads) {
+  for (int first = threadIdx.x; first < indices.pairs; first += kBatch * kSortThreads) {
     int experts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int pair = first + i * kSortThreads;
-      experts[i] = pair < end ? indices.expert_of(pair) : -1;
+      experts[i] = pair < indices.pairs ? indices.expert_of(pair) : -1;
     }
-#pragma unroll
-    for (const int expert : experts) {
-      if (expert >= 0) atomicAdd(&counts[expert], 1);
-    }
-  }
-}
-
-// The rows of x, and of `sorted`, in vectors of 16 bytes.
-struct Rows {
-  const Words<4>* x;
-  Words<4>* sorted;
-  i64 length;
-  Divider vectors;      // by the length
-  Divider slots;        // pairs that share a row of x
-  const float* scales;  // of 8-bit rows, which go with them
-  float* sorted_scales;
-  int scales_per_row;
-};
-
-DEVICE void copy_scales(const Rows& rows, const int* positions, int first_pair, int pairs) {
-  const int count = rows.scales_per_row;
-  const int lanes = count > 1 ? kWarp : 1;  // for each pair
-  for (int pair = threadIdx.x / lanes; pair < pairs; pair += kSortThreads / lanes) {
-    const float* source = rows.scales + rows.slots.quotient(first_pair + pair) * count;
-    for (int i = threadIdx.x % lanes; i < count && positions[pair] >= 0; i += lanes) {
-      rows.sorted_scales[i64(positions[pair]) * count + i] = source[i];
-    }
-  }
-}
-
-// A thread's next vectors, among those of the rows of some consecutive pairs.
-struct RowCopier {
-  static constexpr int kBatch = 4;  // loads in flight
-
-  const Rows& rows;
-  Words<4> loaded[kBatch];
-
-  // Calls visit(i, pair, vector) for the batch from vector `first` of `pairs` rows.
-  template <class Visit>
-  DEVICE void each(i64 first, int pairs, Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const i64 index = first + i * kSortThreads + threadIdx.x;
-      const int pair = rows.vectors.quotient(index);
-      if (index < pairs * rows.length) visit(i, pair, index - pair * rows.length);
+      int* counts = first + i * kSortThreads < start ? early : late;
+      if (experts[i] >= 0) atomicAdd(&counts[experts[i]], 1);
     }
   }
+}
 
-  DEVICE const Words<4>* source(int pair, i64 vector) const {
-    return rows.x + rows.slots.quotient(pair) * rows.length + vector;
-  }
-
-  DEVICE void load(int first_pair, int pairs, i64 first) {
-    each(first, pairs,
-         [&](int i, int pair, i64 vector) { loaded[i] = *source(first_pair + pair, vector); });
-  }
-
-  // Skipped pairs have a negative position.
-  DEVICE void store(const int* positions, int pairs, i64 first) const {
-    each(first, pairs, [&](int i, int pair, i64 vector) {
-      if (positions[pair] >= 0) rows.sorted[positions[pair] * rows.length + vector] = loaded[i];
-    });
-  }
-};
-
+// `slots` consecutive pairs share a row of x, and each block takes `slice` pairs.
+template <class Mover>
 __global__ void __launch_bounds__(kSortThreads)
-    sort_rows(const __grid_constant__ Rows rows, Indices indices, int slice, Routes routes) {
+    sort_rows(const __grid_constant__ Mover mover, Indices indices, Divider slots, int slice,
+              Routes routes) {
   __shared__ int positions[kSortThreads];
   __shared__ int early[kMostExperts + 1];  // pairs before this slice; then the next free position
   __shared__ int late[kMostExperts + 1];
@@ -147,14 +92,13 @@ __global__ void __launch_bounds__(kSortThreads)
   const int warp = threadIdx.x / kWarp;
   const int start = blockIdx.x * slice;
   const int end = start + min(slice, indices.pairs - start);
-  RowCopier copier{rows};
   early[expert] = late[expert] = 0;
   if (expert == 0) early[kMostExperts] = late[kMostExperts] = 0;
   __syncthreads();
   await_inputs();
-  copier.load(start, min(end - start, kSortThreads), 0);  // on its way while the pairs are counted
-  count_pairs(early, indices, 0, start);
-  count_pairs(late, indices, start, indices.pairs);
+  // On its way while the pairs are counted.
+  auto loaded = mover.load(Turn::of(positions, start, end, slots), 0);
+  count_pairs(early, late, indices, start);
   __syncthreads();
 
   const Sizes in_warp = Sizes::of(early[expert] + late[expert], routes.width).running_sum();
@@ -178,19 +122,19 @@ __global__ void __launch_bounds__(kSortThreads)
   __syncthreads();
 
   for (int first_pair = start; first_pair < end; first_pair += kSortThreads) {
-    const int pairs = min(end - first_pair, kSortThreads);
-    if (threadIdx.x < pairs) {
+    const Turn turn = Turn::of(positions, first_pair, end, slots);
+    if (threadIdx.x < turn.pairs) {
       const int owner = indices.expert_of(first_pair + threadIdx.x);
       const int position = atomicAdd(&early[owner], 1);
       routes.order[position] = first_pair + threadIdx.x;
       positions[threadIdx.x] = owner < indices.experts ? position : -1;
     }
     __syncthreads();
-    for (i64 first = 0; first < pairs * rows.length; first += copier.kBatch * kSortThreads) {
-      if (first > 0 || first_pair > start) copier.load(first_pair, pairs, first);
-      copier.store(positions, pairs, first);
+    for (int batch = 0; mover.has_batch(turn, batch); ++batch) {
+      if (batch > 0 || first_pair > start) loaded = mover.load(turn, batch);
+      mover.store(loaded, turn, batch);
     }
-    if (rows.scales_per_row) copy_scales(rows, positions, first_pair, pairs);
+    mover.finish(turn);
     __syncthreads();
   }
 }
