@@ -9,7 +9,7 @@ import numpy as np
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
-from cuquant.cuda.matmul import choice
+from cuquant.cuda.matmul import choice, experts
 from cuquant.cuda.matmul.tilings import Streamed, can_split, candidates
 from cuquant.interop import gpu_kind
 from tests.helpers import assert_within, ulp, varied
@@ -60,6 +60,13 @@ FAST_PAIRS = [
     ("fp8-128", "int4-row"),
     ("int8-tensor", "int8-row"),
 ]
+# A pair for each element and scope in which `moe` quantizes x as it sorts.
+SORTING_PAIRS = [
+    ("fp8-row", "mxfp4"),
+    ("fp8-128", "fp8-tiles"),
+    ("int8-row", "int8-row"),
+    ("e5m2-row", "fp8-tiles"),
+]
 
 # Scale bytes that take one multiplication in either dtype, two, and float32.
 DIRECT, BOOSTED, WIDE = (116, 126), (120, 134), (60, 200)
@@ -76,6 +83,10 @@ def random_weight(*shape, scales=DIRECT, seed=1):
 def quantized(name, values):
     options = dict((WEIGHTS | _OTHER_OPTIONS)[name])
     return cq.quantize(values.astype(options.pop("dtype", BFLOAT16)), **options)
+
+
+def quantizer(name):
+    return cq.Quantizer(**(WEIGHTS | _OTHER_OPTIONS)[name])
 
 
 def packed_weight(name, *shape, seed=1):
@@ -214,6 +225,17 @@ def forced(tiling):
     gpu_kind.prepare.cache_clear()
     try:
         with mock.patch.object(choice, "choose", choose):
+            yield
+    finally:
+        gpu_kind.prepare.cache_clear()
+
+
+@contextmanager
+def unfused():
+    """`moe` quantizes in launches of its own."""
+    gpu_kind.prepare.cache_clear()
+    try:
+        with mock.patch.object(experts, "is_fusable", return_value=False):
             yield
     finally:
         gpu_kind.prepare.cache_clear()

@@ -15,7 +15,7 @@ from cuquant.interop import call
 from cuquant.ops.calibration.sweep import SWEEP
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from tests.backends import BACKENDS
-from tests.products import FAST_PAIRS, WEIGHTS, sketched_weight
+from tests.products import FAST_PAIRS, SORTING_PAIRS, WEIGHTS, quantizer, sketched_weight
 
 THREADS = 8  # compiling takes most of the time
 
@@ -108,11 +108,20 @@ def products(array):
         yield partial(call, DOT_BY_EXPERT, None, (x, indices, bias))
 
 
+def quantizing_layers(array):
+    """The long rows take the sort several batches."""
+    sizes = itertools.cycle([(600, 8224), (70, 416)])
+    for (tokens, depth), (inputs, name) in zip(sizes, SORTING_PAIRS, strict=False):
+        weights = [sketched_weight(array, name, 5, *shape) for shape in [(64, depth), (depth, 32)]]
+        routing = array((tokens, 3), INT32), array((tokens, 3), FLOAT32)
+        x = array((tokens, depth), BFLOAT16)
+        yield partial(cq.moe, x, *routing, *weights, quantize_inputs=quantizer(inputs))
+
+
 def all_calls(array):
     """`array(shape, dtype)` makes an operand."""
-    return [
-        each for kind in (quantizers, activations, transforms, products) for each in kind(array)
-    ]
+    kinds = quantizers, activations, transforms, products, quantizing_layers
+    return [each for kind in kinds for each in kind(array)]
 
 
 def main():

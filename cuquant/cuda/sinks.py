@@ -135,8 +135,8 @@ def known_scaler(plan: Plan, target: Quantization) -> Struct:
     return struct("Given", target.scale.dtype, scales=scales, count=count, given=given)
 
 
-def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
-    """The whole sink, round the scaler of the widest scale."""
+def quantizer_of(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
+    """All of a sink but its output, round the scaler of the widest scale."""
     recipe, element = target.recipe, target.format.element
     if target.format.scaling.has_tensor_scale:
         block = recipe.scheme.block
@@ -158,13 +158,18 @@ def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
     if target.seed is not None:
         rounding = struct("Stochastic", target.seed.dtype, seed=plan.scalar(target.seed))
     encoder = _encoder(element, recipe)
-    quantizer = struct(
+    return struct(
         "Quantizer", encoder, scaler, rounding, scaler=scaler, rounding=rounding, element=encoder
     )
+
+
+def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
+    """The whole sink, round the scaler of the widest scale."""
+    quantizer = quantizer_of(plan, target, scaler)
     if target.parts.data is None:
         array = target.round_trip
         return struct("RoundTrip", quantizer, target.spec.dtype, quantizer=quantizer, array=array)
-    codes = code_array(element, target.parts.data, target.width)
+    codes = code_array(target.format.element, target.parts.data, target.width)
     return struct("Encode", quantizer, quantizer=quantizer, output=codes)
 
 

@@ -24,6 +24,7 @@ from tests.activations import GATED, factors, side_columns, textbook
 from tests.differential.activations import draw_gate_options
 from tests.differential.weights import Weights, assert_product, product
 from tests.helpers import DTYPES, HALF_DTYPES, assert_same_bits, assert_within
+from tests.products import FAST_PAIRS, quantized, quantizer, unfused
 
 WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**22: 0.05}  # values
 WORK_PER_WEIGHT = 2**22  # multiplications, if that leaves room for a few tokens
@@ -232,7 +233,34 @@ def _hidden_values(name, both, bound, dtype, options):
     return (least + most) / 2, (most - least) / 2
 
 
+def _quantizing_layer(case):
+    """It has the bits of a layer whose quantizers are launches of their own."""
+    family, draws, experts = case.family, case.draws, _draw_experts(case)
+    inputs, name = family.choice([pair for pair in FAST_PAIRS if "tensor" not in pair[0]])
+    dtype, interleave = family.choice(DTYPES), family.among(0, 0, 1, 1, 8)
+    pairs, hidden, depth = _draw_sizes(case, 3 * experts)
+    hidden = round_up(hidden, DEPTH_UNIT)
+    depth = min(depth, round_up(max(WEIGHT_BUDGETS) // max(experts * hidden, 1), DEPTH_UNIT))
+    shapes = (2 * hidden, depth), (depth, hidden)
+    weights = [quantized(name, draws.normal((experts, *shape), FLOAT32, 0.1)) for shape in shapes]
+    indices, is_real = _draw_routing(case, pairs, experts)
+    x = _draw_rows(case, is_real, depth, dtype, by_slot=False)
+    if draws.chance(0.2):
+        x = draws.sprinkled(x, np.nan, np.inf, 0.0)
+    routing, bias = draws.normal(indices.shape, FLOAT32), _draw_bias(case, (experts, 2 * hidden))
+
+    operands = [*map(case.put, (x, indices, routing, *weights, bias))]
+    options = {"interleave": interleave, "quantize_inputs": quantizer(inputs)}
+    options["batch_invariant"] = family.chance(0.5)  # which sorts however few the pairs
+    y = case.run(cq.moe, *operands, **options, out=case.out(x))
+    with unfused():
+        assert_same_bits(y, case.run(cq.moe, *operands, **options))
+
+
 def moe(case):
+    if case.family.chance(QUANTIZED_SHARE):
+        _quantizing_layer(case)
+        return
     family, draws, weights, experts = case.family, case.draws, _weights(case), _draw_experts(case)
     dtype = family.choice(HALF_DTYPES)
     name = family.choice(GATED)

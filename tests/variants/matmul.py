@@ -1,10 +1,22 @@
+import itertools
+import re
+
 import numpy as np
 
 import cuquant as cq
-from cuquant.core.arrays import BFLOAT16
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.cuda.matmul.tilings import HOPPER
 from tests.helpers import HALF_DTYPES
-from tests.products import COMMON_WEIGHTS, FAST_PAIRS, WEIGHTS, forced, sketched_weight, tilings_for
+from tests.products import (
+    COMMON_WEIGHTS,
+    FAST_PAIRS,
+    SORTING_PAIRS,
+    WEIGHTS,
+    forced,
+    quantizer,
+    sketched_weight,
+    tilings_for,
+)
 from tests.sketch import DEVICES, H100
 from tests.variants import ARCHITECTURES
 
@@ -66,6 +78,21 @@ CASES += [
         [*TILINGS[::5], *PLANNED[-2:]], [HOPPER, HOPPER, 80], ["mxfp4", "int4-zeros"]
     )
 ]
+# Layers that quantize x as they sort it.
+CASES += [
+    {
+        "architecture": architecture,
+        "quantizes": inputs,
+        "weight": weight,
+        "dtype": dtype,
+        "tokens": 256,
+    }
+    for architecture, dtype, (inputs, weight) in zip(
+        [HOPPER, HOPPER, 80, 89, 100, 120],
+        [BFLOAT16, BFLOAT16, FLOAT16, FLOAT32, FLOAT16, FLOAT32],
+        itertools.cycle(SORTING_PAIRS),
+    )
+]
 
 
 def call(array, case):
@@ -93,6 +120,11 @@ def call(array, case):
         tokens, down = case["tokens"], weight(32, 2880, 2880)
         routed = rows_of_x(tokens, 2880), array((tokens, 4), np.int32)
         weights = array((tokens, 4), np.float32), weight(32, 5760, 2880), down
-        cq.moe(*routed, *weights, interleave=tokens // 16 % 2, **options)
-        if tokens == 256:
+        inputs = quantizer(case["quantizes"]) if "quantizes" in case else None
+        cq.moe(*routed, *weights, interleave=tokens // 16 % 2, quantize_inputs=inputs, **options)
+        if inputs:  # other cases cover the kernels that do not quantize on the way
+            array.launches[:] = [
+                each for each in array.launches if re.search(r"Quantize[A-Z]", each.kernel.name)
+            ]
+        elif tokens == 256:
             cq.moe_linear(*routed, down, transpose=True, dtype=np.float32, **options)

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div, narrow_dtype
-from cuquant.core.formulas import Activation
-from cuquant.core.options import ExpertLayer, Product
+from cuquant.core.options import ExpertLayer, Product, Recipe
 from cuquant.cuda import activations
 from cuquant.cuda.matmul import choice, movers
 from cuquant.cuda.matmul.inputs import quantized
@@ -20,9 +19,9 @@ from cuquant.cuda.matmul.launches import (
     stream,
     with_own_instructions,
 )
-from cuquant.cuda.matmul.operands import Input, for_kernels, problem_of
+from cuquant.cuda.matmul.operands import Input, for_kernels, is_fusable, problem_for, problem_of
 from cuquant.cuda.matmul.problem import Problem
-from cuquant.cuda.matmul.tilings import Streamed
+from cuquant.cuda.matmul.tilings import Streamed, Tiled
 from cuquant.cuda.matmul.weights import CHUNK_BYTES, Weights
 from cuquant.cuda.params import Buffer, Struct, divider, instance, struct
 from cuquant.cuda.plan import WARP, Kernel, Plan, kernel
@@ -53,6 +52,17 @@ class _Router:
     @property
     def has_sorted(self) -> bool:
         return self._width is not None
+
+    def quantize(self, recipe: Recipe, x: Buffer, weights: Weights) -> Input:
+        """The tokens' rows for a first product. If that is tiled, the sort may quantize them."""
+        plan = self._plan
+        if is_fusable(plan, recipe, weights) and movers.held_rows(x):
+            problem = problem_for(self._pairs, recipe.scheme, weights, self._invariant)
+            tiling = choice.choose(plan.device, problem)
+            if isinstance(tiling, Tiled):
+                mover = movers.quantizing(plan, recipe, x, self._pairs)
+                return self._sort(mover, self._slots, tiling.tokens)
+        return quantized(plan, recipe, x)
 
     def multiply(self, x: Input, weights: Weights, epilogue: Struct, *, is_last: bool) -> None:
         x = for_kernels(self._plan, x, weights)
@@ -147,17 +157,21 @@ def moe_linear(
 def _gated_product(
     plan: Plan,
     router: _Router,
-    gate: Activation,
+    layer: ExpertLayer,
     x: Input,
     weights: Weights,
     hidden: Buffer,
 ) -> None:
+    gate = layer.activation
     # The streamed kernel counts the chunks between the two halves in 32 bits.
     joins_halves = gate.interleave == 0 and weights.rows * weights.row_bytes < 2**30 * CHUNK_BYTES
+    weights = replace(weights, halves_in_turn=joins_halves)
+    if layer.inputs and isinstance(x, Buffer):
+        x = router.quantize(layer.inputs, x, weights)
     if gate.interleave == 1 or joins_halves:
         function = activations.gate_of(gate)
         epilogue = struct("StoreGated", hidden.dtype, function, y=hidden, gate=function)
-        router.multiply(x, replace(weights, halves_in_turn=joins_halves), epilogue, is_last=False)
+        router.multiply(x, weights, epilogue, is_last=False)
     else:
         # The two sides of such a gate end up in different threads, or different blocks.
         both = plan.scratch((*hidden.shape[:-1], weights.rows), hidden.dtype)
@@ -192,9 +206,7 @@ def moe(
     if hidden.size:
         parts = gate_up, gate_up_scales, gate_up_tensor_scale, gate_up_zero_points
         first = Weights(layer.gate_up, *parts, gate_up_bias)
-        if layer.inputs and isinstance(x, Buffer):
-            x = quantized(plan, layer.inputs, x)
-        _gated_product(plan, router, layer.activation, x, first, hidden)
+        _gated_product(plan, router, layer, x, first, hidden)
     rows = quantized(plan, layer.inputs, hidden) if layer.inputs and hidden.size else hidden
     tokens, slots = indices.shape
     # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.

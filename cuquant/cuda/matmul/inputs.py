@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from cuquant.core.arrays import BFLOAT16, DType, Shape
+from cuquant.core.arrays import BFLOAT16, DType, Shape, Spec
 from cuquant.core.formats import Parts, Scheme
 from cuquant.core.options import Decoding, Recipe
 from cuquant.cuda import drivers, fusion, quantization
@@ -24,6 +24,11 @@ class QuantizedInput:
     tensor_scale: Buffer | None
     zero_points: Buffer | None
 
+    @classmethod
+    def of(cls, scheme: Scheme, spec: Spec, parts: Parts) -> "QuantizedInput":
+        data, scales, tensor_scale, _, zero_points = parts
+        return cls(scheme, *spec, data, scales, tensor_scale, zero_points)
+
     @property
     def size(self) -> int:
         return prod(self.shape)
@@ -43,6 +48,12 @@ def widened(plan: Plan, x: Buffer | QuantizedInput) -> Buffer:
     return values
 
 
+def scratch_parts(plan: Plan, scheme: Scheme, spec: Spec) -> Parts:
+    """Room for what values of `spec` are quantized to."""
+    specs = scheme.parts(spec.shape, None, spec.dtype)
+    return Parts(*[part and plan.scratch(*part) for part in specs])
+
+
 def quantized(
     plan: Plan,
     recipe: Recipe,
@@ -53,9 +64,7 @@ def quantized(
     history: Buffer | None = None,
 ) -> QuantizedInput:
     """`quantize` into scratch. The optional buffers are a quantizer's own."""
-    specs = recipe.scheme.parts(x.shape, None, x.dtype)
-    parts = Parts(*[spec and plan.scratch(*spec) for spec in specs])
+    parts = scratch_parts(plan, recipe.scheme, x.spec)
     target = Quantization(recipe, x.spec, scale, seed, None, multiplier, history, parts)
     fusion.emit(plan, drivers.load(x), target)
-    data, scales, tensor_scale, _, zero_points = parts
-    return QuantizedInput(recipe.scheme, *x.spec, data, scales, tensor_scale, zero_points)
+    return QuantizedInput.of(recipe.scheme, x.spec, parts)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from cuquant.core.arrays import BFLOAT16, FLOAT16, DType
-from cuquant.core.formats import E2M1, E4M3, E5M2, FORMATS, INTEGER4, INTEGER8, MX_SCALING
+from cuquant.core.formats import E2M1, E4M3, E5M2, FORMATS, INTEGER4, INTEGER8, MX_SCALING, Scheme
+from cuquant.core.options import Recipe
 from cuquant.cuda.matmul.inputs import QuantizedInput, widened
 from cuquant.cuda.matmul.problem import InputKind, Problem
 from cuquant.cuda.matmul.weights import Weights
@@ -18,14 +19,14 @@ _WHOLE = ("tensor", "row")
 Input = Buffer | QuantizedInput
 
 
-def _is_fast_pair(plan: Plan, x: QuantizedInput, weights: Weights) -> bool:
+def is_fast_pair(plan: Plan, scheme: Scheme, weights: Weights) -> bool:
     """Whether the 8-bit tensor cores take both: at most a scale each for 128 of the depth."""
-    ours, theirs, block = FORMATS[x.scheme.format].element, weights.format, weights.scheme.block
-    if weights.transpose or x.scheme.block not in (*_WHOLE, GROUP):
+    ours, theirs, block = FORMATS[scheme.format].element, weights.format, weights.scheme.block
+    if weights.transpose or scheme.block not in (*_WHOLE, GROUP):
         return False
     if ours is INTEGER8:
-        is_whole = x.scheme.block in _WHOLE and block in _WHOLE
-        return theirs.element is INTEGER8 and is_whole and x.shape[-1] <= _LONGEST_INTEGER_SUM
+        is_whole = scheme.block in _WHOLE and block in _WHOLE
+        return theirs.element is INTEGER8 and is_whole and weights.depth <= _LONGEST_INTEGER_SUM
     if ours not in (E4M3, E5M2) or plan.device.architecture < FP8_ARCHITECTURE:
         return False
     if theirs.scaling is MX_SCALING:
@@ -33,8 +34,15 @@ def _is_fast_pair(plan: Plan, x: QuantizedInput, weights: Weights) -> bool:
     return theirs.element in (E4M3, E5M2, INTEGER4) and block in (*_WHOLE, GROUP, (GROUP, GROUP))
 
 
+def is_fusable(plan: Plan, recipe: Recipe, weights: Weights) -> bool:
+    """Whether the kernel before a product with `weights` has a variant that quantizes for it."""
+    scheme = recipe.scheme
+    is_usual = scheme.block != "tensor" and recipe.scale_rule == "absmax"
+    return is_usual and is_fast_pair(plan, scheme, weights)
+
+
 def for_kernels(plan: Plan, x: Input, weights: Weights) -> Input:
-    is_fast = isinstance(x, QuantizedInput) and _is_fast_pair(plan, x, weights)
+    is_fast = isinstance(x, QuantizedInput) and is_fast_pair(plan, x.scheme, weights)
     return x if is_fast else widened(plan, x)
 
 
@@ -43,12 +51,18 @@ def values_of(x: Input) -> Buffer:
 
 
 def problem_of(tokens: int, x: Input, weights: Weights, invariant: bool) -> Problem:
+    return problem_for(tokens, x.dtype if isinstance(x, Buffer) else x.scheme, weights, invariant)
+
+
+def problem_for(tokens: int, x: DType | Scheme, weights: Weights, invariant: bool) -> Problem:
+    """For an x that need not exist yet: 16-bit values of a dtype, or codes under a scheme."""
     sides = weights.rows, weights.depth
     outputs, depth = reversed(sides) if weights.transpose else sides
-    inputs = None
-    if isinstance(x, QuantizedInput):
-        inputs = InputKind(FORMATS[x.scheme.format].element, x.scheme.block == GROUP)
-    dtype = x.dtype if inputs is None else _streamed_dtype(inputs, weights)
+    if isinstance(x, Scheme):
+        inputs = InputKind(FORMATS[x.format].element, x.block == GROUP)
+        dtype = _streamed_dtype(inputs, weights)
+    else:
+        inputs, dtype = None, x
     shape = tokens, outputs, depth, weights.transpose, weights.experts
     return Problem(weights.kind, *shape, dtype, inputs, invariant)
 
