@@ -10,7 +10,7 @@ import numpy as np
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
 from cuquant.cuda.matmul import choice, experts
-from cuquant.cuda.matmul.tilings import Streamed, can_split, candidates
+from cuquant.cuda.matmul.tilings import Streamed, Tiled, can_split, candidates
 from cuquant.interop import gpu_kind
 from tests.helpers import assert_within, ulp, varied
 from tests.sketch import Planner
@@ -67,6 +67,9 @@ SORTING_PAIRS = [
     ("int8-row", "int8-row"),
     ("e5m2-row", "fp8-tiles"),
 ]
+
+# One whose tiles hold both sides of 128 hidden values, so that its epilogue may quantize them.
+GROUP_TILING = Tiled(tokens=16, groups=4, stages=4)
 
 # Scale bytes that take one multiplication in either dtype, two, and float32.
 DIRECT, BOOSTED, WIDE = (116, 126), (120, 134), (60, 200)

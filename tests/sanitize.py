@@ -109,10 +109,12 @@ def products(array):
 
 
 def quantizing_layers(array):
-    """The long rows take the sort several batches."""
-    sizes = itertools.cycle([(600, 8224), (70, 416)])
-    for (tokens, depth), (inputs, name) in zip(sizes, SORTING_PAIRS, strict=False):
-        weights = [sketched_weight(array, name, 5, *shape) for shape in [(64, depth), (depth, 32)]]
+    """The long rows take the sort several batches. The last layer's epilogue quantizes too."""
+    sizes = itertools.cycle([(600, 8224, 5, 32), (70, 416, 5, 32)])
+    layers = [*zip(sizes, SORTING_PAIRS, strict=False), ((70, 416, 32, 1440), ("fp8-128", "mxfp4"))]
+    for (tokens, depth, experts, hidden), (inputs, name) in layers:
+        shapes = (experts, 2 * hidden, depth), (experts, depth, hidden)
+        weights = [sketched_weight(array, name, *shape) for shape in shapes]
         routing = array((tokens, 3), INT32), array((tokens, 3), FLOAT32)
         x = array((tokens, depth), BFLOAT16)
         yield partial(cq.moe, x, *routing, *weights, quantize_inputs=quantizer(inputs))

@@ -5,8 +5,17 @@ import pytest
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32
+from cuquant.cuda.matmul.tilings import HOPPER
 from tests.helpers import assert_same_bits, case_id, host, normal, varied
-from tests.products import SORTING_PAIRS, packed_weight, quantizer, sketched_weight, unfused
+from tests.products import (
+    GROUP_TILING,
+    SORTING_PAIRS,
+    forced,
+    packed_weight,
+    quantizer,
+    sketched_weight,
+    unfused,
+)
 from tests.sketch import DEVICES, H100, Planner
 
 EXPERTS = 3
@@ -37,6 +46,12 @@ def check_fused(backend, operands, inputs, **options):
     with unfused():
         want = cq.moe(cq.quantize(x, inputs), *others, quantize_inputs=inputs, **options)
     assert_same_bits(y, want)
+
+
+def group_tiles(backend):
+    if backend.device.architecture != HOPPER:
+        pytest.skip("only sm_90 has this tiling")
+    return forced(GROUP_TILING)
 
 
 def launched(inputs, weight, tokens, depth=2048, dtype=BFLOAT16, device=H100):
@@ -99,3 +114,37 @@ def test_other_layers_quantize_x_first():
         launched("mxfp8", "mxfp4", 4096),
     ]:
         assert kernels[0] in ("rows", "stream")
+
+
+@pytest.mark.parametrize(
+    ("format", "weight", "dtype", "interleave"),
+    [
+        ("fp8_e4m3", "fp8-tiles", BFLOAT16, 0),
+        ("fp8_e4m3", "mxfp4", FLOAT16, 1),
+        ("fp8_e5m2", "int4-zeros", FLOAT32, 0),
+    ],
+    ids=case_id,
+)
+@pytest.mark.parametrize("hidden", [32, 256, 288])
+def test_the_epilogue_quantizes_as_quantize_does(
+    two_blocks, format, weight, dtype, interleave, hidden
+):
+    operands, inputs = layer(weight, 37, 2, 160, hidden, dtype), cq.Quantizer(format, block=128)
+    with group_tiles(two_blocks):
+        assert len(launched(inputs, weight, 64, dtype=dtype)) == 4
+        check_fused(two_blocks, operands, inputs, interleave=interleave)
+
+
+def test_the_epilogue_quantizes_after_an_x_that_is_quantized_already(kernels):
+    x, *others = map(kernels.put, layer("mxfp4", 37, 2, 160, 160))
+    operands, inputs = (cq.quantize(x, quantizer("fp8-row")), *others), quantizer("fp8-128")
+    with group_tiles(kernels):
+        y = cq.moe(*operands, quantize_inputs=inputs)
+        with unfused():
+            assert_same_bits(y, cq.moe(*operands, quantize_inputs=inputs))
+
+
+def test_the_epilogue_saves_a_launch_only_under_scales_for_groups():
+    fused = launched(quantizer("fp8-128"), "fp8-tiles", 64)
+    assert fused == ["sort_rows", "tiled_matmul", "tiled_matmul", "sum_slots"]
+    assert len(launched(quantizer("fp8-row"), "fp8-tiles", 64)) == len(fused) + 1

@@ -7,6 +7,10 @@
 #include <common/ptx/exact.cuh>
 #include <common/vector.cuh>
 
+// Whether an epilogue also has end_tile, which the tiled kernel calls after a tile's stores.
+template <class Epilogue>
+constexpr bool kEndsTiles = false;
+
 // A bias or routing weights. Each is read once for many products, so its type is a run-time matter.
 struct AnyFloats {
   enum Type : int { kNone, kFloat32, kFloat16, kBfloat16 };

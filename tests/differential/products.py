@@ -1,6 +1,7 @@
 """Products with quantized weights, against float64, and the sums in their gradients."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from cuquant.core.arrays import (
     round_up,
 )
 from cuquant.core.formats import FORMATS
+from cuquant.cuda.matmul.tilings import HOPPER
 from cuquant.interop import call
 from cuquant.ops.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from cuquant.reference.elements import round_once
@@ -24,7 +26,8 @@ from tests.activations import GATED, factors, side_columns, textbook
 from tests.differential.activations import draw_gate_options
 from tests.differential.weights import Weights, assert_product, product
 from tests.helpers import DTYPES, HALF_DTYPES, assert_same_bits, assert_within
-from tests.products import FAST_PAIRS, quantized, quantizer, unfused
+from tests.products import FAST_PAIRS, GROUP_TILING, forced, quantized, quantizer, unfused
+from tests.sketch import SMALL_GPU
 
 WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**22: 0.05}  # values
 WORK_PER_WEIGHT = 2**22  # multiplications, if that leaves room for a few tokens
@@ -236,7 +239,9 @@ def _hidden_values(name, both, bound, dtype, options):
 def _quantizing_layer(case):
     """It has the bits of a layer whose quantizers are launches of their own."""
     family, draws, experts = case.family, case.draws, _draw_experts(case)
-    inputs, name = family.choice([pair for pair in FAST_PAIRS if "tensor" not in pair[0]])
+    in_epilogue = family.chance(0.4)
+    kinds = ("-128",) if in_epilogue else ("-128", "-row")
+    inputs, name = family.choice([pair for pair in FAST_PAIRS if pair[0].endswith(kinds)])
     dtype, interleave = family.choice(DTYPES), family.among(0, 0, 1, 1, 8)
     pairs, hidden, depth = _draw_sizes(case, 3 * experts)
     hidden = round_up(hidden, DEPTH_UNIT)
@@ -252,9 +257,12 @@ def _quantizing_layer(case):
     operands = [*map(case.put, (x, indices, routing, *weights, bias))]
     options = {"interleave": interleave, "quantize_inputs": quantizer(inputs)}
     options["batch_invariant"] = family.chance(0.5)  # which sorts however few the pairs
-    y = case.run(cq.moe, *operands, **options, out=case.out(x))
-    with unfused():
-        assert_same_bits(y, case.run(cq.moe, *operands, **options))
+    # The planner keeps the tiling whose epilogue quantizes for larger layers than these.
+    is_hopper = getattr(case.backend, "device", SMALL_GPU).architecture == HOPPER
+    with forced(GROUP_TILING) if in_epilogue and is_hopper else nullcontext():
+        y = case.run(cq.moe, *operands, **options, out=case.out(x))
+        with unfused():
+            assert_same_bits(y, case.run(cq.moe, *operands, **options))
 
 
 def moe(case):

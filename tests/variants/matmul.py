@@ -93,6 +93,17 @@ CASES += [
         itertools.cycle(SORTING_PAIRS),
     )
 ]
+# And those with so few tokens an expert that the epilogue quantizes the hidden values.
+CASES += [
+    {
+        "architecture": HOPPER,
+        "quantizes": "fp8-128",
+        "weight": weight,
+        "dtype": dtype,
+        "tokens": tokens,
+    }
+    for weight, dtype, tokens in [("fp8-tiles", BFLOAT16, 40), ("int4-zeros", FLOAT16, 48)]
+]
 
 
 def call(array, case):

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div, narrow_dtype
+from cuquant.core.arrays import FLOAT32, INT32, INT64, Spec, ceil_div, narrow_dtype
 from cuquant.core.options import ExpertLayer, Product, Recipe
 from cuquant.cuda import activations
-from cuquant.cuda.matmul import choice, movers
+from cuquant.cuda.matmul import choice, gated, movers
 from cuquant.cuda.matmul.inputs import quantized
 from cuquant.cuda.matmul.launches import (
     THREADS,
@@ -19,7 +19,15 @@ from cuquant.cuda.matmul.launches import (
     stream,
     with_own_instructions,
 )
-from cuquant.cuda.matmul.operands import Input, for_kernels, is_fusable, problem_for, problem_of
+from cuquant.cuda.matmul.operands import (
+    GROUP,
+    Input,
+    for_kernels,
+    is_fast_pair,
+    is_fusable,
+    problem_for,
+    problem_of,
+)
 from cuquant.cuda.matmul.problem import Problem
 from cuquant.cuda.matmul.tilings import Streamed, Tiled
 from cuquant.cuda.matmul.weights import CHUNK_BYTES, Weights
@@ -63,6 +71,16 @@ class _Router:
                 mover = movers.quantizing(plan, recipe, x, self._pairs)
                 return self._sort(mover, self._slots, tiling.tokens)
         return quantized(plan, recipe, x)
+
+    def tiling_for_groups(self, x: Input, weights: Weights) -> Tiled | None:
+        """That of a gated product of codes, if its epilogue could quantize by groups."""
+        if isinstance(x, Buffer) or not is_fast_pair(self._plan, x.scheme, weights):
+            return None
+        problem = problem_of(self._pairs, x, weights, self._invariant)
+        tiling = choice.choose(self._plan.device, problem, self._width)
+        if isinstance(tiling, Tiled) and gated.holds_groups(self._plan, problem, tiling):
+            return tiling
+        return None
 
     def multiply(self, x: Input, weights: Weights, epilogue: Struct, *, is_last: bool) -> None:
         x = for_kernels(self._plan, x, weights)
@@ -160,23 +178,31 @@ def _gated_product(
     layer: ExpertLayer,
     x: Input,
     weights: Weights,
-    hidden: Buffer,
-) -> None:
-    gate = layer.activation
+    spec: Spec,
+) -> Input:
+    """The hidden values, which are quantized already if the epilogue can do that."""
+    gate, recipe = layer.activation, layer.inputs
     # The streamed kernel counts the chunks between the two halves in 32 bits.
     joins_halves = gate.interleave == 0 and weights.rows * weights.row_bytes < 2**30 * CHUNK_BYTES
     weights = replace(weights, halves_in_turn=joins_halves)
-    if layer.inputs and isinstance(x, Buffer):
-        x = router.quantize(layer.inputs, x, weights)
-    if gate.interleave == 1 or joins_halves:
-        function = activations.gate_of(gate)
-        epilogue = struct("StoreGated", hidden.dtype, function, y=hidden, gate=function)
-        router.multiply(x, weights, epilogue, is_last=False)
-    else:
+    if recipe and isinstance(x, Buffer):
+        x = router.quantize(recipe, x, weights)
+    if gate.interleave != 1 and not joins_halves:
         # The two sides of such a gate end up in different threads, or different blocks.
-        both = plan.scratch((*hidden.shape[:-1], weights.rows), hidden.dtype)
+        both = plan.scratch((*spec.shape[:-1], weights.rows), spec.dtype)
+        values = plan.scratch(*spec)
         router.multiply(x, weights, store_product(both), is_last=False)
-        activations.forward(plan, gate, both, None, hidden)
+        activations.forward(plan, gate, both, None, values)
+        return values
+    function = activations.gate_of(gate)
+    hidden: Input
+    by_groups = recipe and recipe.scheme.block == GROUP and is_fusable(plan, recipe, weights)
+    if recipe and by_groups and (tiling := router.tiling_for_groups(x, weights)):
+        epilogue, hidden = gated.quantizing(plan, function, spec, recipe, tiling)
+    else:
+        epilogue, hidden = gated.storing(plan, function, spec)
+    router.multiply(x, weights, epilogue, is_last=False)
+    return hidden
 
 
 def moe(
@@ -201,20 +227,23 @@ def moe(
         return
     experts, both_sides, _ = gate_up.shape
     router = _Router(plan, indices, experts, layer.batch_invariant)
-    hidden = plan.scratch((*indices.shape, both_sides // 2), narrow_dtype(x.dtype))
+    spec = Spec((*indices.shape, both_sides // 2), narrow_dtype(x.dtype))
     second = Weights(layer.down, down, down_scales, down_tensor_scale, down_zero_points, down_bias)
-    if hidden.size:
+    if spec.size:
         parts = gate_up, gate_up_scales, gate_up_tensor_scale, gate_up_zero_points
         first = Weights(layer.gate_up, *parts, gate_up_bias)
-        _gated_product(plan, router, layer, x, first, hidden)
-    rows = quantized(plan, layer.inputs, hidden) if layer.inputs and hidden.size else hidden
+        hidden = _gated_product(plan, router, layer, x, first, spec)
+        if layer.inputs and isinstance(hidden, Buffer):
+            hidden = quantized(plan, layer.inputs, hidden)
+    else:
+        hidden = plan.scratch(*spec)
     tokens, slots = indices.shape
     # With so few pairs, experts are seldom shared, and a launch costs more than reading one twice.
     are_few = slots <= _SUMMED_SLOTS and (tokens == 1 or 4 * indices.size <= experts)
     if are_few and hidden.size and not router.has_sorted:
-        _down_and_sum(plan, router, for_kernels(plan, rows, second), second, routing_weights, y)
+        _down_and_sum(plan, router, for_kernels(plan, hidden, second), second, routing_weights, y)
     else:
-        _down_then_sum(plan, router, rows, second, routing_weights, y)
+        _down_then_sum(plan, router, hidden, second, routing_weights, y)
 
 
 def _down_and_sum(

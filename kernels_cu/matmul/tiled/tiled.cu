@@ -15,6 +15,7 @@
 #include <matmul/tiled/byte_multiplier.cuh>
 #include <matmul/tiled/loader.cuh>
 #include <matmul/tiled/multiplier.cuh>
+#include <matmul/tiled/quantize_gated.cuh>
 #include <matmul/tiled/swapped.cuh>
 
 // What a multiplying warp does with each tile: sums, bias, and the epilogue.
@@ -102,6 +103,7 @@ struct Finisher {
                                       : work.tokens.first + token;
       store(token, row, values);
     }
+    if constexpr (kEndsTiles<Epilogue>) epilogue.template end_tile<C>(work, shape.outputs);
   }
 
   // A lane's i-th token.
