@@ -1,5 +1,7 @@
 """Every tiling that the planner may choose gives the right product, and it chooses sensibly."""
 
+import itertools
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -19,6 +21,7 @@ from tests.products import (
     check_product,
     forced,
     packed_weight,
+    quantizer,
     random_weight,
     sketched_weight,
     tilings_for,
@@ -175,3 +178,24 @@ def test_the_layer_holds_only_sorted_rows_hidden_values_and_products(tokens):
     routed = array((tokens, 2880), BFLOAT16), array((tokens, 4), INT32), array((tokens, 4), FLOAT32)
     cq.mxfp4_moe(*routed, *weights)
     assert array.scratch_bytes <= pairs * 2880 * (2 + 2 + 4) + 2**17
+
+
+@pytest.mark.parametrize("device", [H100, DEVICES[89], SMALL_GPU], ids=case_id)
+@pytest.mark.parametrize("inputs", [None, "fp8-row", "fp8-128", "int8-row"])
+def test_a_layer_s_second_product_takes_the_tiles_that_its_first_sorted(device, inputs):
+    """The two weights may be of any formats, which do not all have the same tilings."""
+    names = ("mxfp4", "nvfp4", "int4-zeros", "fp8-tiles", "fp8-128", "int8-row")
+    for turn, (first, second) in enumerate(itertools.product(names, names)):
+        for tokens in ((40, 70, 130)[turn % 3], 2000):
+            array = Planner(device)
+            routed = array((tokens, 256), BFLOAT16), array((tokens, 2), INT32)
+            cq.moe(
+                *routed,
+                array((tokens, 2), FLOAT32),
+                sketched_weight(array, first, 4, 256, 256),
+                sketched_weight(array, second, 4, 256, 128),
+                quantize_inputs=inputs and quantizer(inputs),
+            )
+            names_of_kernels = " ".join(launch.kernel.name for launch in array.launches)
+            sorted_into, taken = re.findall(r", (\d+), \d, \d, \d, \d, \d, k", names_of_kernels)
+            assert int(sorted_into) <= int(taken)

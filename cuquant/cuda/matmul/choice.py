@@ -25,7 +25,7 @@ _MENU_TOKENS = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 204
 
 
 def choose(device: Device, problem: Problem, width: int | None = None) -> Streamed | Tiled:
-    """`width` fixes the tokens of a tile, for pairs that are sorted already."""
+    """`width` is the most tokens in a tile, for pairs that are sorted already."""
     if problem.experts is not None:
         streamed = None if width else _streamed_experts(device, problem, problem.experts)
         return streamed or _tiled_experts(device, problem, problem.experts, width)
@@ -174,5 +174,6 @@ def _tiled_experts(device: Device, problem: Problem, experts: int, width: int | 
     # Wide enough that most experts need one tile, if tokens are spread evenly.
     load = problem.tokens / max(experts, 1)
     widths = sorted({tiling.tokens for tiling in offered})
-    width = width or next((w for w in widths if w >= load + 2 * sqrt(load)), widths[-1])
+    least = width or min(load + 2 * sqrt(load), widths[-1])
+    width = next(each for each in widths if each >= least)
     return min(_best_split(device, problem, each) for each in offered if each.tokens == width)[1]

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT32, INT32, INT64, Spec, ceil_div, narrow_dtype
+from cuquant.core.arrays import BFLOAT16, FLOAT32, INT32, INT64, DType, Spec, ceil_div, narrow_dtype
+from cuquant.core.formats import Scheme
 from cuquant.core.options import ExpertLayer, Product, Recipe
 from cuquant.cuda import activations
 from cuquant.cuda.matmul import choice, gated, movers
@@ -49,6 +50,7 @@ class _Router:
         self._plan, self._invariant = plan, invariant
         self._pairs, self._slots, self._experts = indices.size, indices.shape[1], experts
         self._width: int | None = None  # of a tile, once the pairs are sorted
+        self._widest: int | None = None
         self.indices = struct(
             "Indices",
             words=indices,
@@ -61,12 +63,26 @@ class _Router:
     def has_sorted(self) -> bool:
         return self._width is not None
 
+    def expect(self, x: DType | Scheme, weights: Weights) -> None:
+        """Of a second product, which must have tiles as wide as those that the first sorts into."""
+        if isinstance(x, Scheme) and not is_fast_pair(self._plan, x, weights):
+            x = BFLOAT16
+        problem = problem_for(self._pairs, x, weights, self._invariant)
+        offered = choice.expert_candidates(self._plan.device, problem)
+        self._widest = max(tiling.tokens for tiling in offered)
+
+    def _choose(self, problem: Problem) -> Streamed | Tiled:
+        tiling = choice.choose(self._plan.device, problem, self._width)
+        if self._widest and tiling.tokens > self._widest:
+            return choice.choose(self._plan.device, problem, self._widest)
+        return tiling
+
     def quantize(self, recipe: Recipe, x: Buffer, weights: Weights) -> Input:
         """The tokens' rows for a first product. If that is tiled, the sort may quantize them."""
         plan = self._plan
         if is_fusable(plan, recipe, weights) and movers.held_rows(x):
             problem = problem_for(self._pairs, recipe.scheme, weights, self._invariant)
-            tiling = choice.choose(plan.device, problem)
+            tiling = self._choose(problem)
             if isinstance(tiling, Tiled):
                 mover = movers.quantizing(plan, recipe, x, self._pairs)
                 return self._sort(mover, self._slots, tiling.tokens)
@@ -77,7 +93,7 @@ class _Router:
         if isinstance(x, Buffer) or not is_fast_pair(self._plan, x.scheme, weights):
             return None
         problem = problem_of(self._pairs, x, weights, self._invariant)
-        tiling = choice.choose(self._plan.device, problem, self._width)
+        tiling = self._choose(problem)
         if isinstance(tiling, Tiled) and gated.holds_groups(self._plan, problem, tiling):
             return tiling
         return None
@@ -85,7 +101,7 @@ class _Router:
     def multiply(self, x: Input, weights: Weights, epilogue: Struct, *, is_last: bool) -> None:
         x = for_kernels(self._plan, x, weights)
         problem = problem_of(self._pairs, x, weights, self._invariant)
-        tiling = choice.choose(self._plan.device, problem, self._width)
+        tiling = self._choose(problem)
         slots = self._slots if len(x.shape) == 2 else 1  # that share a row of x
         if isinstance(tiling, Streamed):
             return self._stream(problem, tiling, x, slots, weights, epilogue)
@@ -232,6 +248,7 @@ def moe(
     if spec.size:
         parts = gate_up, gate_up_scales, gate_up_tensor_scale, gate_up_zero_points
         first = Weights(layer.gate_up, *parts, gate_up_bias)
+        router.expect(layer.inputs.scheme if layer.inputs else spec.dtype, second)
         hidden = _gated_product(plan, router, layer, x, first, spec)
         if layer.inputs and isinstance(hidden, Buffer):
             hidden = quantized(plan, layer.inputs, hidden)
