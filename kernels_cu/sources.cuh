@@ -84,11 +84,12 @@ constexpr bool kHasZeros<StoredScalesAndZeros<Encoding>> = true;
 template <class T, class Element, class Inner, class Outer>
 struct Decode {
   using Value = T;
+  using Codes = typename CodeArray<Element::kBits>::Codes;
   static constexpr int kRuns = 1;
   static constexpr bool kTwoLevel = !kSame<Outer, Nothing>;
 
   struct Loaded {
-    typename CodeArray<Element::kBits>::Codes codes;
+    Codes codes;
     u32 inner;
     u32 outer;
     u32 zero;
@@ -105,16 +106,81 @@ struct Decode {
     return loaded;
   }
 
-  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
-    float scale = Inner::decode(loaded.inner);
-    if constexpr (kTwoLevel) scale = exact_mul(scale, Outer::decode(loaded.outer));
-    Floats elements;
+  DEVICE static float scale_of(u32 inner, u32 outer) {
+    float scale = Inner::decode(inner);
+    if constexpr (kTwoLevel) scale = exact_mul(scale, Outer::decode(outer));
+    return scale;
+  }
+
+  DEVICE static Floats elements_of(Codes codes, u32 zero) {
     if constexpr (kHasZeros<Inner>) {
-      elements = Element::decode(loaded.codes, loaded.zero);
+      return Element::decode(codes, zero);
     } else {
-      elements = Element::decode(loaded.codes);
+      return Element::decode(codes);
     }
+  }
+
+  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
+    const float scale = scale_of(loaded.inner, loaded.outer);
+    const Floats elements = elements_of(loaded.codes, loaded.zero);
     const Floats values = elements.map([&](float element) { return exact_mul(element, scale); });
+    *pieces = {Vector<T>::rounded(values), at};
+  }
+};
+
+// A Decode for fragments that start at any column, and so may lie under two scales. They are
+// single values, or else aligned, with eight more values of the array after them.
+template <class Decoder>
+struct DecodeAnywhere;
+
+template <class T, class Element, class Inner, class Outer>
+struct DecodeAnywhere<Decode<T, Element, Inner, Outer>> {
+  using Decoder = Decode<T, Element, Inner, Outer>;
+  using Value = T;
+  static constexpr int kRuns = 1;
+
+  struct Loaded {
+    Words<2> codes;
+    u32 inner[2];  // of the first value and of the last
+    u32 zero[2];
+    u32 outer;
+  };
+
+  Decoder decoder;
+
+  DEVICE Loaded load(Fragment at) const {
+    // An empty fragment loads the array's first, which costs less than a predicate on each load.
+    if (at.count == 0) at.row = at.column = at.index = 0;
+    at.count = at.aligned ? kVector : 1;
+    Loaded loaded{decoder.codes.load_around(at)};
+    if constexpr (Decoder::kTwoLevel) loaded.outer = decoder.outer.load(at);
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      loaded.inner[side] = decoder.inner.load(at);
+      if constexpr (kHasZeros<Inner>) loaded.zero[side] = decoder.inner.load_zero(at);
+      at.column += at.count - 1;
+    }
+    return loaded;
+  }
+
+  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
+    const auto codes = decoder.codes.within(loaded.codes, at);
+    float scales[2];
+    Floats elements[2];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      scales[side] = Decoder::scale_of(loaded.inner[side], loaded.outer);
+      const bool differs = side == 0 || kHasZeros<Inner>;
+      elements[side] = differs ? Decoder::elements_of(codes, loaded.zero[side]) : elements[0];
+    }
+    // Scales change only at columns that are multiples of 8.
+    const u32 under_first = first_items(kVector) >> (u32(at.column) % kVector);
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const bool first = i == 0 || under_first >> i & 1;
+      values[i] = exact_mul(first ? elements[0][i] : elements[1][i], first ? scales[0] : scales[1]);
+    }
     *pieces = {Vector<T>::rounded(values), at};
   }
 };

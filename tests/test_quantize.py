@@ -90,6 +90,30 @@ def test_ragged_shapes_and_axes(kernels, case):
     )
 
 
+# Stacks that leave one row over, or a whole stack's; rows at every offset, or at just two.
+LONG_RAGGED_SHAPES = [(drivers.STACKED_ROWS + 1, 515), (2, 80, 529), (131, 548)]
+LONG_RAGGED = [
+    {"options": options, "shape": LONG_RAGGED_SHAPES[i % 3], "dtype": DTYPES[i // 3 % 3]}
+    for i, options in enumerate(QUANTIZERS)
+]
+
+
+@pytest.mark.parametrize("case", LONG_RAGGED, ids=case_id)
+def test_many_long_ragged_rows(kernels, case):
+    check(kernels, varied(case["shape"], case["dtype"]), quantizer(case["options"]))
+
+
+@pytest.mark.parametrize(
+    "options", [{"format": "mxfp4"}, {"format": "int8", "block": "row"}], ids=case_id
+)
+@pytest.mark.parametrize("width", range(drivers.LONG_ROW + 1, drivers.LONG_ROW + 8))
+def test_the_ends_of_ragged_rows_stay_in_their_rows(kernels, options, width):
+    x = normal((drivers.STACKED_ROWS + 1, width))
+    x[0::3, 0] = x[1::3, -1] = 30000
+    x[5] = np.nan
+    check(kernels, x, quantizer(options))
+
+
 @pytest.mark.parametrize("options", QUANTIZERS, ids=case_id)
 def test_large_matrices(any_gpu, options):
     for axis in (-1, 0):

@@ -44,6 +44,21 @@ QUANTIZERS: list[tuple[str, dict[str, Any], float | None]] = [
     ("nvfp4", {"scale_rule": "mse"}, None),
     ("mxfp4", {"rounding": "stochastic", "seed": 1}, None),
 ]
+# Widths that are no multiple of 8.
+RAGGED: list[tuple[str, dict[str, Any], int, DType]] = [
+    ("mxfp4", {}, 1001, BFLOAT16),
+    ("mxfp4", {}, 4099, BFLOAT16),
+    ("mxfp4", {}, 50257, FLOAT32),
+    ("mxfp8", {}, 1027, BFLOAT16),
+    ("nvfp4", {}, 2050, BFLOAT16),
+    ("nf4", {}, 12291, FLOAT16),
+    ("int4", {}, 3001, BFLOAT16),
+    ("fp8_e4m3", {}, 30522, BFLOAT16),
+    ("fp8_e4m3", {"block": 128}, 5003, BFLOAT16),
+    ("fp8_e4m3", {"block": "row"}, 1001, BFLOAT16),
+    ("int8", {"block": "row"}, 4099, BFLOAT16),
+    ("int8", {"block": "row"}, 30522, BFLOAT16),
+]
 DEQUANTIZE_TARGETS = {"mxfp4": 124, "nf4": 125, "int4": 125}
 
 
@@ -129,6 +144,12 @@ def _sweeps() -> Iterator[Case]:
         yield decoding("mxfp4", {}, shape=shape)
     for width in (100, 128, 384, 2880, 8191, 14336, 28672, 50257, 131072):
         yield encoding(cq.quantize, "fp8_e4m3", {"block": "row"}, shape=(2**27 // width, width))
+    for name, options, width, dtype in RAGGED:
+        shape = (2**27 // width | 1, width)  # odd rows leave the whole size ragged too
+        yield encoding(cq.quantize, name, options, shape=shape, dtype=dtype)
+        yield decoding(name, options, dtype, shape)
+        if width == 4099:
+            yield encoding(cq.fake_quantize, name, options, shape=shape, dtype=dtype)
 
 
 def cases() -> Iterator[Case]:

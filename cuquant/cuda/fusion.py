@@ -104,11 +104,12 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
             copy.copy(plan, counts, target.parts.groups)
 
     block, widest = target.recipe.scheme.block, target.widest_block
-    flat = target.recipe.scheme.joins_rows(target.width)
+    flat, by_index = target.recipe.scheme.joins_rows(target.width), target.is_by_index
     if found := warp_sink(plan, target):
         sink, lanes = found
         flat = flat or (widest == "row" and target.width == lanes * VECTOR)
-        return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
+        by_index = by_index and not target.is_computed  # a computed scale needs its row's lanes
+        return drivers.stream(plan, source, sink, flat=flat, lanes=lanes, by_index=by_index)
 
     if not target.recipe.scheme.symmetric:
         return _long_runs_with_zeros(plan, source, target, flat)
@@ -121,15 +122,17 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
         if isinstance(widest, int) and source.spec.size:
             drivers.rows(plan, source, sinks.sink(plan, target, on_chip), widest)
         return None
-    if widest == "row" and 0 < target.width <= drivers.longest_held_row(plan.device, source):
-        return drivers.rows(plan, source, sinks.sink(plan, target, on_chip))
+    if widest == "row" and 0 < target.width <= drivers.longest_held_row(
+        plan.device, source, by_index
+    ):
+        return drivers.rows(plan, source, sinks.sink(plan, target, on_chip), by_index=by_index)
     if widest == "tensor" and flat and source.flat and 0 < source.spec.size <= ONE_BLOCK_VALUES:
         one_row = replace(source, spec=Spec((source.spec.size,), source.spec.dtype))
-        return drivers.rows(plan, one_row, sinks.sink(plan, target, on_chip))
+        return drivers.rows(plan, one_row, sinks.sink(plan, target, on_chip), by_index=by_index)
 
     sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, groups))
     lanes = block // VECTOR if isinstance(block, int) else 1
-    return drivers.stream(plan, source, sink, flat=flat, lanes=lanes)
+    return drivers.stream(plan, source, sink, flat=flat, lanes=lanes, by_index=by_index)
 
 
 def _long_runs_with_zeros(plan: Plan, source: Source, target: Quantization, flat: bool) -> None:
@@ -170,7 +173,8 @@ def _wide_scaler(
     each = slots.of_block(widest, scheme.moved(shape), groups)
     measure, scaler = sinks.two_passes(plan, target, count, each)
     if split is None or widest == "tensor":
-        drivers.stream(plan, source, measure, flat=widest == "tensor", backwards=True)
+        flat = widest == "tensor"
+        drivers.stream(plan, source, measure, flat=flat, backwards=True, by_index=flat)
     else:
         drivers.transpose(plan, source, measure, split)
     return scaler

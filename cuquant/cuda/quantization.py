@@ -57,14 +57,20 @@ def dequantize(
     decoder = struct(
         "Decode", dtype, format.element.name, inner, outer, codes=codes, inner=inner, outer=outer
     )
-    source = drivers.Source(
-        decoder, Spec(moved, dtype), drivers.vector_words(dtype), flat=scheme.joins_rows(moved[-1])
-    )
+    axis = axis_index(scheme.axis, len(shape))
+    along_rows = moved[-1] == 1 or prod(shape[axis + 1 :]) == 1
+    flat = scheme.joins_rows(moved[-1]) and groups is None
+    rows, width = (1, y.size) if flat else (y.size // moved[-1], moved[-1])
+    anywhere = along_rows and drivers.is_long_and_ragged(rows, width)
+    if anywhere:
+        decoder = struct("DecodeAnywhere", decoder, decoder=decoder)
+    source = drivers.Source(decoder, Spec(moved, dtype), drivers.vector_words(dtype), flat=flat)
     if groups is not None:
         source = drivers.padded(source, groups.end)
 
-    axis = axis_index(scheme.axis, len(shape))
-    if moved[-1] == 1 or prod(shape[axis + 1 :]) == 1:
+    if anywhere:
+        drivers.across_rows(plan, source, drivers.store(y), flat=flat)
+    elif along_rows:
         drivers.stream(plan, source, drivers.store(y))
     else:
         drivers.transpose(plan, source, drivers.store(y), (axis, len(shape) - 1))

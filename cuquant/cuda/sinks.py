@@ -70,6 +70,12 @@ class Quantization:
     def is_computed(self) -> bool:
         return self.scale is None and self.multiplier is None
 
+    @property
+    def is_by_index(self) -> bool:
+        """Whether no scale changes within a row, and no two values share a byte of the result."""
+        whole_bytes = self.round_trip is not None or self.format.element.bits == 8
+        return whole_bytes and self.recipe.scheme.block in ("row", "tensor")
+
 
 def _in_lanes(lanes: int, per_row: int) -> Struct:
     return struct("InLanes", lanes, per_row=per_row)

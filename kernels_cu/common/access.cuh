@@ -113,7 +113,6 @@ DEVICE void store_items_as_warp(Item* address, Words<kWords> words, int count, b
   constexpr int kItems = sizeof(words) / sizeof(Item);
   u8* start = reinterpret_cast<u8*>(address);
   if (aligned) return store_chunk(start, words, count > 0);
-  if (kWords == 1) return store_items(address, words, count, aligned);  // cheaper than joining
 
   const int offset = u64(address) % sizeof(words);
   const i64 end = count == kItems ? i64(address + kItems) : 0;

@@ -74,6 +74,13 @@ struct Divider {
   int shift;
 
   DEVICE i64 quotient(i64 dividend) const { return __umul64hi(u64(dividend) << 1, magic) >> shift; }
+
+  // The same in the dividend's own type. A u32 takes a quarter of the instructions, and both it and
+  // the divisor must be below 2^31.
+  DEVICE i64 quotient_of(i64 dividend) const { return quotient(dividend); }
+  DEVICE u32 quotient_of(u32 dividend) const {
+    return __umulhi(dividend << 1, u32(magic >> 32) + 1) >> shift;
+  }
 };
 
 // A 0-d operand, in device memory or passed by value from the host.

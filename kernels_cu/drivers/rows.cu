@@ -3,7 +3,11 @@
 // Layout:   each row of a matrix is cut into segments of `length`, one under each scale.
 // Threads:  a team of blockDim.x threads holds one segment in registers, kHeld fragments each.
 //           A block has blockDim.y teams. With kSpread, a team is a whole cluster of blocks.
+//           With kTrimmed, fragments start at a row's first index that is a multiple of 8, and the
+//           team's first warp also holds the values before and after them, one to a lane.
 // Needs:    teams of whole warps that cover `length`, which is the width or a multiple of 8.
+//           kTrimmed needs kAligned, whole rows of 8 values or more, and a source and a sink that
+//           take each value by its index alone.
 #include <common/ptx/cluster.cuh>
 #include <drivers/fragments.cuh>
 
@@ -31,17 +35,48 @@ DEVICE u32 cluster_max(u32 peak, int rank, int blocks) {
   return lanes_max<kWarp>(peak);
 }
 
-template <class Source, class Sink, bool kAligned, int kHeld, int kThreadLimit, bool kSpread>
+// A row as `head` values, a `body` of whole aligned fragments, and the rest.
+struct TrimmedRow {
+  i64 row;
+  i64 start;
+  int width;
+  int head;
+  int body;
+
+  DEVICE TrimmedRow(i64 row, int width)
+      : row(row),
+        start(row * width),
+        width(width),
+        head(-start & (kVector - 1)),
+        body((width - head) & -kVector) {}
+
+  DEVICE Fragment in_body(int offset, bool exists) const {
+    const int column = head + offset;
+    return {row, column, start + column, exists && offset < body ? kVector : 0, true};
+  }
+
+  // The nth value outside the body.
+  DEVICE Fragment at_ends(int n, bool exists) const {
+    const int column = n < head ? n : body + n;
+    return {row, column, start + column, exists && column < width, false};
+  }
+};
+
+template <class Source, class Sink, bool kAligned, int kHeld, int kThreadLimit, bool kSpread,
+          bool kTrimmed>
 __global__ void __launch_bounds__(kThreadLimit, kLeastBlocks<1>)
     rows(Source source, Sink sink, RowsShape shape) {
   const int rank = kSpread ? blockIdx.x % shape.cluster : 0;
   const i64 segment =
       kSpread ? blockIdx.x / shape.cluster : i64(blockIdx.x) * blockDim.y + threadIdx.y;
-  const i64 row = shape.segments_per_row.quotient(segment);
+  const i64 row = kTrimmed ? segment : shape.segments_per_row.quotient(segment);
   const i64 start = (segment - row * shape.segments_per_row.divisor) * shape.length;
   const bool row_exists = row < shape.rows;
+  const TrimmedRow trimmed(row, shape.length);
+  const bool holds_ends = rank == 0 && threadIdx.x < kWarp;
   const auto locate = [&](int i) {
     const int offset = ((rank * kHeld + i) * blockDim.x + threadIdx.x) * kVector;
+    if constexpr (kTrimmed) return trimmed.in_body(offset, row_exists);
     const bool inside = row_exists && offset < shape.length;
     return fragment_at<kAligned>(row, start + offset, shape.width, inside);
   };
@@ -54,8 +89,13 @@ __global__ void __launch_bounds__(kThreadLimit, kLeastBlocks<1>)
     loaded[i] = source.load(locate(i));
   }
 
-  Piece<typename Source::Value> pieces[kHeld * Source::kRuns];
+  Piece<typename Source::Value> pieces[kHeld * Source::kRuns], ends;
   u32 peak = 0;
+  if constexpr (kTrimmed) {
+    const Fragment at = trimmed.at_ends(lane_index(), row_exists && holds_ends);
+    source.yield(source.load(at), at, &ends);
+    peak = ends.values.peak();
+  }
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     source.yield(loaded[i], locate(i), pieces + i * Source::kRuns);
@@ -75,6 +115,9 @@ __global__ void __launch_bounds__(kThreadLimit, kLeastBlocks<1>)
 #pragma unroll
   for (int i = 0; i < kHeld * Source::kRuns; ++i) {
     sink.put(state, pieces[i], Peak{peak, segment, stores && i == 0});
+  }
+  if constexpr (kTrimmed) {
+    if (holds_ends) sink.put(state, ends, Peak{peak, segment, false});
   }
   sink.end(state);
 }

@@ -17,8 +17,11 @@ struct StreamShape {
 
 template <bool kFlat, bool kAligned, class Index>
 DEVICE Fragment locate(const StreamShape& shape, Index fragment) {
-  const Index row = kFlat ? 0 : shape.fragments_per_row.quotient(fragment);
-  const Index column = (fragment - row * Index(shape.fragments_per_row.divisor)) * kVector;
+  const Divider& per_row = shape.fragments_per_row;
+  const Index row = kFlat      ? 0
+                    : kAligned ? per_row.quotient(fragment)
+                               : per_row.quotient_of(fragment);
+  const Index column = (fragment - row * Index(per_row.divisor)) * kVector;
   return fragment_at<kAligned, Index>(row, column, shape.width, kFlat || row < Index(shape.rows));
 }
 

@@ -252,9 +252,44 @@ struct CodeArray {
     return load_items<kBits / 4>(address(at), byte_count(at), at.aligned);
   }
 
+  // The words that hold the codes of a fragment at any column. It is a single value, or else it is
+  // aligned, and the array has eight more values after it.
+  DEVICE Words<2> load_around(Fragment at) const {
+    if constexpr (kBits == 8) {
+      return load(at);
+    } else {
+      if (!at.aligned) return {bytes[nibble(at) / 2]};
+      const u32* words = reinterpret_cast<const u32*>(bytes) + nibble(at) / kVector;
+      return {words[0], words[1]};
+    }
+  }
+
+  // The fragment's own codes, out of those words.
+  DEVICE Codes within(Words<2> around, Fragment at) const {
+    if constexpr (kBits == 8) {
+      return around;
+    } else {
+      const u32 skipped = nibble(at) % (at.aligned ? kVector : 2);
+      return {__funnelshift_r(around.word[0], around.word[1], skipped * kBits)};
+    }
+  }
+
+  DEVICE u64 nibble(Fragment at) const { return at.row * (2 * row_bytes) + at.column; }
+
   // By whole warps.
   DEVICE void store(Codes codes, Fragment at) const {
-    if (kBits == 4 && !at.aligned && at.count < kVector) codes.word[0] &= (1u << 4 * at.count) - 1;
+    if (kBits == 4 && !at.aligned) return store_nibbles(address(at), codes.word[0], at.count);
     store_items_as_warp(address(at), codes, byte_count(at), at.aligned);
+  }
+
+  // Four single bytes cost less than joining the words of neighbouring lanes.
+  DEVICE static void store_nibbles(u8* start, u32 word, int count) {
+    const bool whole = count == kVector && u64(start) % sizeof(word) == 0;
+    if (whole) *reinterpret_cast<u32*>(start) = word;
+    word &= __funnelshift_r(~0u, 0, (kVector - count) * kBits);
+#pragma unroll
+    for (int i = 0; i < kVector / 2; ++i) {
+      if (!whole && 2 * i < count) start[i] = word >> 8 * i;
+    }
   }
 };
