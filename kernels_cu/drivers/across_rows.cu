@@ -22,7 +22,7 @@ DEVICE Fragment values_at(const AcrossRowsShape& shape, Index index, int count, 
 }
 
 template <class Source, class Sink, bool kOneRow, int kThreads, int kUnroll, class Index>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<1>)
     across_rows(Source source, Sink sink, AcrossRowsShape shape) {
   static_assert(Source::kRuns == 1);
   const Index block = shape.backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;

@@ -143,7 +143,8 @@ DEVICE void carry_rest(const T* array, const Sink& sink, const StackedShape& sha
 }
 
 template <class Source, class Sink, int kChunkWords, int kThreads, int kUnroll>
-__global__ void __launch_bounds__(kThreads) stacked(Source source, Sink sink, StackedShape shape) {
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<1>)
+    stacked(Source source, Sink sink, StackedShape shape) {
   await_inputs();
   if (blockIdx.x < shape.stack_blocks) {
     carry_stacks<kChunkWords, kThreads, kUnroll>(source.array, sink, shape);
