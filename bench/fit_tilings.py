@@ -36,7 +36,7 @@ WEIGHTS = ("mxfp4", "nvfp4", "int4", "nf4", "fp8 rows", "fp8 tiles")
 PAIRS = (("fp8 rows", "fp8 rows"), ("fp8 rows", "mxfp4"), ("fp8 by 128", "fp8 tiles"))
 LONG_MICROSECONDS, LONG_WEIGHT = 150, 3  # such products are few, and cost users the most
 PROBLEM_COLUMNS = ("inputs", "weight", "rows", "depth", "transpose", "tokens")
-TILING_COLUMNS = ("tile_tokens", "groups", "tiles", "splits")
+TILING_COLUMNS = ("tile_tokens", "groups", "tiles", "swapped", "splits")
 
 Key = tuple[str, str, int, int, int, int]  # as PROBLEM_COLUMNS
 Timings = dict[Key, dict[Tiled, float]]
@@ -75,7 +75,7 @@ def plausible(problem: Problem) -> list[Tiled]:
 
 
 def columns_of(tiling: Tiled) -> tuple[int, ...]:
-    return tiling.tokens, tiling.groups, tiling.tiles, tiling.splits
+    return tiling.tokens, tiling.groups, tiling.tiles, int(tiling.swapped), tiling.splits
 
 
 def measure() -> None:

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -74,11 +75,22 @@ VARIANTS = [
 ]
 
 
-class Session(NamedTuple):
-    """What the jobs of one run share."""
+class Job(NamedTuple):
+    """One process of a run. All of them share the folder, and take turns by its locks."""
 
     folder: Path
+    name: str
     layers: int | None  # in place of the models' own count
+
+    @property
+    def busy_marker(self) -> Path:
+        return self.folder / f"{self.name}.busy"
+
+    def await_quiet(self) -> None:
+        """Until every job has finished, or waits too. Compiling would slow the host's part."""
+        self.busy_marker.unlink()
+        while any(self.folder.glob("*.busy")):
+            time.sleep(0.1)
 
     @contextmanager
     def turn(self, purpose: str = "timing") -> Iterator[None]:
@@ -124,7 +136,7 @@ def tokens(count: int) -> torch.Tensor:
 
 
 def seconds(call: Callable[[], Any], rounds: int = ROUNDS) -> float:
-    """The best round, since other jobs are compiling meanwhile."""
+    """The best round, since other jobs may be at work meanwhile."""
     best = float("inf")
     for _ in range(rounds):
         torch.cuda.synchronize()
@@ -135,10 +147,10 @@ def seconds(call: Callable[[], Any], rounds: int = ROUNDS) -> float:
     return best
 
 
-def generate(variant: Variant, session: Session) -> Figures:
+def generate(variant: Variant, job: Job) -> Figures:
     """Without sliding windows, which would have transformers compile three times."""
     call = partial(
-        session.build(variant, has_windows=False).generate,
+        job.build(variant, has_windows=False).generate,
         tokens(PROMPT_TOKENS),
         min_new_tokens=NEW_TOKENS,
         max_new_tokens=NEW_TOKENS,
@@ -146,30 +158,31 @@ def generate(variant: Variant, session: Session) -> Figures:
         cache_implementation="static",
     )
     first = seconds(call, 1)
-    with session.turn():
+    job.await_quiet()
+    with job.turn():
         yield "tokens/s", NEW_TOKENS / seconds(call)
     yield "first call s", first
 
 
-def prefill(model_name: str, session: Session) -> Figures:
+def prefill(model_name: str, job: Job) -> Figures:
     def milliseconds(model: Any) -> float:
         call = partial(model, tokens(PREFILL_TOKENS), use_cache=False, logits_to_keep=1)
-        with torch.no_grad(), session.turn("memory"):
+        with torch.no_grad(), job.turn("memory"):
             call()
-            with session.turn():
+            with job.turn():
                 return 1e3 * seconds(call)
 
     for variant in (each for each in VARIANTS if each.model == model_name):
-        yield f"{variant.name} ms", milliseconds(session.build(variant))
+        yield f"{variant.name} ms", milliseconds(job.build(variant))
         if variant.has_8_bit_products:
             name = f"{variant.name}, fp8 inputs ms"
-            yield name, milliseconds(session.build(variant, quantize_inputs=FP8_ROWS))
+            yield name, milliseconds(job.build(variant, quantize_inputs=FP8_ROWS))
 
 
-def lora(session: Session) -> Figures:
+def lora(job: Job) -> Figures:
     import peft
 
-    model = session.build(GPT_OSS).train()
+    model = job.build(GPT_OSS).train()
     model.gradient_checkpointing_enable()
     adapters = peft.LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
     model = peft.get_peft_model(model, adapters)
@@ -181,21 +194,21 @@ def lora(session: Session) -> Figures:
         optimizer.step()
         optimizer.zero_grad()
 
-    with session.turn("memory"):
+    with job.turn("memory"):
         with_own_weights(model, DEVICE)
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         step()
-        with session.turn():
+        with job.turn():
             yield "step ms", 1e3 * seconds(step)
         yield "peak GB", torch.cuda.max_memory_reserved() / 1e9
         model.to("meta")
 
 
-def loading(session: Session) -> Figures:
+def loading(job: Job) -> Figures:
     """Device memory, as a 16-bit folder is packed, and then as the packed folder is opened."""
-    plain, packed = session.folder / "plain", session.folder / "packed"
-    with_own_weights(session.build(LLAMA), "cpu").save_pretrained(plain)
+    plain, packed = job.folder / "plain", job.folder / "packed"
+    with_own_weights(job.build(LLAMA), "cpu").save_pretrained(plain)
     for folder, format in ((plain, "nvfp4"), (packed, None)):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -210,7 +223,7 @@ def loading(session: Session) -> Figures:
         gc.collect()
 
 
-def host_time(session: Session) -> Figures:
+def host_time(job: Job) -> Figures:
     from bench.call_cost import host_microseconds
 
     x = torch.randn(4, 256, dtype=torch.bfloat16, device=DEVICE)
@@ -220,11 +233,11 @@ def host_time(session: Session) -> Figures:
         ours: Any = cuquant.nn.Linear(cq.quantize(theirs.weight.detach(), "nvfp4"), theirs.bias)
         for name, layer in (("torch", theirs), ("cuquant", ours)):
             calls[f"{name}{' with bias' if bias else ''} µs"] = partial(layer, x)
-    with torch.no_grad(), session.turn():
+    with torch.no_grad(), job.turn():
         yield from host_microseconds(calls).items()
 
 
-JOBS: dict[str, Callable[[Session], Figures]] = {
+JOBS: dict[str, Callable[[Job], Figures]] = {
     **{f"generate {variant}": partial(generate, variant) for variant in VARIANTS},
     **{f"prefill {model}": partial(prefill, model) for model in CONFIGS},
     f"LoRA {GPT_OSS}": lora,
@@ -233,13 +246,14 @@ JOBS: dict[str, Callable[[Session], Figures]] = {
 }
 
 
-def run_job(name: str, session: Session, results: Path | None) -> None:
+def run_job(job: Job, results: Path | None) -> None:
+    name = job.name
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    for figure, value in JOBS[name](session):
+    for figure, value in JOBS[name](job):
         print(f"{name}: {value:.2f} {figure}", flush=True)
         if results:
-            with FileLock(session.folder / "results.lock"):
+            with FileLock(job.folder / "results.lock"):
                 _record(results, name, figure, value)
 
 
@@ -260,15 +274,24 @@ def main() -> int:
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
-        run_job(args.job[0], Session(Path(args.job[1]), args.layers), args.json)
+        run_job(Job(Path(args.job[1]), args.job[0], args.layers), args.json)
         return 0
     names = [name for name in JOBS if any(pattern in name for pattern in args.patterns)]
     if not names:
         parser.error(f"the jobs are: {'; '.join(JOBS)}")
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "bench.models", *sys.argv[1:], "--job"]
-        jobs = [subprocess.Popen([*command, name, folder]) for name in names]
-        return int(any([job.wait() for job in jobs]))  # noqa: C419, to wait for all
+        jobs = [Job(Path(folder), name, args.layers) for name in names]
+        for job in jobs:
+            job.busy_marker.touch()
+
+        def run(job: Job) -> int:
+            status = subprocess.call([*command, job.name, folder])
+            job.busy_marker.unlink(missing_ok=True)
+            return status
+
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            return int(any(list(pool.map(run, jobs))))
 
 
 if __name__ == "__main__":

@@ -93,6 +93,8 @@ def products(array):
         x, indices = sketched_weight(array, inputs, tokens, 416), array((tokens, 2), INT32)
         yield partial(cq.linear, x, sketched_weight(array, name, 200, 416))
         yield partial(cq.moe_linear, x, indices, sketched_weight(array, name, 5, 45, 416))
+    x, indices = sketched_weight(array, "fp8-128", 600, 672), array((600, 2), INT32)
+    yield partial(cq.moe_linear, x, indices, sketched_weight(array, "fp8-tiles", 5, 140, 672))
     yield partial(
         cq.linear,
         array((70, 416), FLOAT16),

@@ -7,6 +7,7 @@ import pytest
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
+from cuquant.cuda.matmul.tilings import HOPPER
 from tests.helpers import assert_same_bits, case_id, host, normal, varied
 from tests.products import (
     FAST_PAIRS,
@@ -16,6 +17,7 @@ from tests.products import (
     matrix_of,
     packed_weight,
     quantized,
+    quantizer,
     sketched_weight,
     tilings_for,
     weight_error,
@@ -24,6 +26,7 @@ from tests.products import (
 from tests.sketch import DEVICES, H100, Planner
 
 PAIRS = list(FAST_PAIRS)
+SWAPPED_PAIRS = [pair for pair in PAIRS if tilings_for(H100, pair[1], inputs=pair[0])[-1].swapped]
 
 
 def operands(pair, tokens, *shape):
@@ -45,7 +48,7 @@ def check_pair(backend, x, weight, rounds=False):
     assert_true_sums(y, exact_values(x), exact_values(weight), rounds)
 
 
-@pytest.mark.parametrize("index", range(len(tilings_for(H100, PAIRS[0][1], inputs=PAIRS[0][0]))))
+@pytest.mark.parametrize("index", range(len(tilings_for(H100, "mxfp4", inputs="fp8-row"))))
 def test_every_tiling(kernels, index):
     """The pairs take turns."""
     for turn in range(3 if kernels.is_gpu else 1):
@@ -59,6 +62,40 @@ def test_every_tiling(kernels, index):
         for split in splits:
             with forced(replace(tiling, splits=split)):
                 check_pair(kernels, *operands(pair, *shape))
+
+
+@pytest.mark.parametrize("pair", SWAPPED_PAIRS, ids=case_id)
+def test_tokens_as_rows_give_the_same_bits(kernels, pair):
+    """The last tile has tokens for one warpgroup or for both, and the last stages are not four."""
+    if kernels.device.architecture != HOPPER:
+        pytest.skip("needs sm_90")
+    tilings = tilings_for(kernels.device, pair[1], inputs=pair[0])
+    swapped, turn = [each for each in tilings if each.swapped], SWAPPED_PAIRS.index(pair)
+    for tiling in swapped if kernels.is_gpu else [swapped[turn % len(swapped)]]:
+        x, weight = operands(pair, tiling.tokens + (3, 70, 131)[turn % 3], 133 + turn, 672)
+        placed = [kernels.put(each) for each in (x, weight, normal(133 + turn))]
+        with forced(tiling):
+            y = cq.linear(*placed, dtype=FLOAT32)
+        with forced(min(tilings)):
+            assert_same_bits(y, cq.linear(*placed, dtype=FLOAT32))
+        assert_true_sums(host(y) - host(placed[2]), exact_values(x), exact_values(weight))
+
+
+@pytest.mark.parametrize("interleave", [0, 1])
+def test_tokens_as_rows_through_a_gate(kernels, interleave):
+    """With `interleave=0`, even and odd outputs lie under different tiles of scales."""
+    if kernels.device.architecture != HOPPER:
+        pytest.skip("needs sm_90")
+    x, gate_up = operands(("fp8-128", "fp8-tiles"), 70, 2, 384, 160)
+    indices = np.random.default_rng(0).integers(-1, 2, (70, 2))
+    layer = x, indices, normal((70, 2)), gate_up, packed_weight("fp8-tiles", 2, 160, 192)
+    tilings, results = tilings_for(kernels.device, "fp8-tiles", inputs="fp8-128"), []
+    for tiling in (tilings[-1 - interleave], min(tilings)):
+        with forced(tiling):
+            options = {"interleave": interleave, "quantize_inputs": quantizer("fp8-128")}
+            results.append(cq.moe(*map(kernels.put, layer), **options))
+    assert tilings[-1 - interleave].swapped and host(results[0]).any()
+    assert_same_bits(*results)
 
 
 @pytest.mark.parametrize("pair", PAIRS[::3], ids=case_id)

@@ -72,6 +72,16 @@ CASES += [
     for architecture in [architectures[turn % len(architectures)]]
     for inputs, weight in [FAST_PAIRS[turn % len(FAST_PAIRS)]]
 ]
+# The swapped tilings come last.
+CASES += [
+    {"architecture": HOPPER, "inputs": inputs, "weight": weight, "dtype": None, **setting}
+    for inputs, weight, setting in [
+        ("int8-row", "int8-row", {"transpose": False, "tiling": -1}),
+        ("e5m2-row", "fp8-tiles", {"transpose": False, "tiling": -2}),
+        ("fp8-row", "fp8-row", {"transpose": False, "tiling": -3}),
+        ("fp8-128", "fp8-tiles", {"tokens": 4096}),
+    ]
+]
 CASES += [
     {**case, "invariant": True}
     for case in in_turn(

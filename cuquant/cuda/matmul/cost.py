@@ -12,7 +12,8 @@ from cuquant.cuda.plan import Device
 class Rates(NamedTuple):
     """Nanoseconds on an H100, as `python -m bench.fit_tilings` fits them.
 
-    The first twelve are for one step of 32 along the depth. Other GPUs use the same, to rank.
+    Those up to `decoding_power` are for one step of 32 along the depth. Other GPUs use the same
+    rates, to rank their tilings.
     """
 
     product: float = 0.585  # for each token of a warpgroup's tile, on the tensor cores
@@ -25,6 +26,10 @@ class Rates(NamedTuple):
     byte_product: float = 0.407  # `product`, `step` and `step_token` for 8-bit inputs
     byte_step: float = 24.7
     byte_step_token: float = 0.222
+    group_scales: float = 0.15  # more for each token, if it has a scale for every stage
+    swapped_product: float = 0.4  # `product`, `step` and `step_token` with tokens as the rows
+    swapped_step: float = 24.0
+    swapped_step_token: float = 0.2
     # As `product` and `decoding`, but for the mean multiprocessor, since all share one power limit.
     product_power: float = 0.376
     decoding_power: float = 5.95
@@ -73,8 +78,12 @@ def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
         + tiling.reorders * tiling.tokens * rates.reordering
         + scale_bytes * rates.scale
     )
-    if problem.inputs:
+    if tiling.swapped:
+        product, step = rates.swapped_product, rates.swapped_step
+        step_token = rates.swapped_step_token
+    elif problem.inputs:
         product, step, step_token = rates.byte_product, rates.byte_step, rates.byte_step_token
+        product += problem.inputs.has_groups * rates.group_scales
     else:
         product, step, step_token = rates.product, rates.step, rates.step_token
     alone = step + tiling.tiles * (instructions * rates.step_decoding + tiling.tokens * step_token)

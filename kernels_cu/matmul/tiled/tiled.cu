@@ -3,11 +3,11 @@
 // Layout:   x is [tokens, depth], W is [experts, N, K] (formats/weight.cuh), and y is
 //           [tokens, outputs].
 // Threads:  the last warpgroup fills a ring of stages in shared memory (loader.cuh), and the others
-//           multiply (multiplier.cuh, or byte_multiplier.cuh for 8-bit inputs), with TMA and wgmma
-//           on sm_90, and with cp.async and mma.sync elsewhere. If tiles are few, the blocks of a
-//           cluster share one, and add their sums in order of rank through each other's shared
-//           memory. If they are many, two blocks with the same tokens may each load half of x for
-//           both.
+//           multiply (multiplier.cuh; for 8-bit inputs, byte_multiplier.cuh or swapped.cuh), with
+//           TMA and wgmma on sm_90, and with cp.async and mma.sync elsewhere. If tiles are few, the
+//           blocks of a cluster share one, and add their sums in order of rank through each other's
+//           shared memory. If they are many, two blocks with the same tokens may each load half of
+//           x for both.
 // Needs:    x and W aligned to 16 bytes. If the depth is split, a cluster for each tile.
 #include <common/ptx/cluster.cuh>
 #include <common/ptx/memory.cuh>
