@@ -20,7 +20,7 @@ def storing(plan: Plan, gate: Struct, spec: Spec) -> tuple[Struct, Buffer]:
 
 
 def holds_groups(plan: Plan, problem: Problem, tiling: Tiled) -> bool:
-    """Whether a tile has both sides of a whole group of hidden values, and room to turn them."""
+    """Whether a tile has both sides of a whole group of hidden values, and room to gather them."""
     held_bytes = 2 * tiling.tokens * GROUP
     shared_bytes = tiling.shared_bytes(problem) + _OTHER_STATIC_BYTES + held_bytes
     has_room = tiling.resident == 1 and shared_bytes <= plan.device.shared_bytes

@@ -3,8 +3,7 @@
 //
 // Layout:   x is [rows, depth], `codes` is [pairs, depth], and `scales` is [pairs, scales_per_row].
 // Threads:  a batch is as many whole rows as fit in kHeld fragments for each thread. Rows are
-// padded
-//           to whole warps, so a warp's fragments lie in one row, and stand as their columns do.
+//           padded to whole warps, so a warp's fragments lie in one row, in the order of its lanes.
 // Needs:    8-bit codes, under a scale for each row or each kInputGroup values, and a scaler that
 //           stores nothing. A depth that is a multiple of 8 and fits in a batch.
 #pragma once

@@ -2,12 +2,11 @@
 // them for each token. They are rounded to T first, and go to the same sink (sinks.cuh) as in
 // `quantize`.
 //
-// Layout:   a lane's sums are of one gated value for many tokens, so the tile is turned in shared
-//           memory, as [kTokens, kInputGroup].
+// Layout:   a lane's sums are of one gated value for many tokens, so the tile is transposed in
+//           shared memory, as [kTokens, kInputGroup].
 // Threads:  every multiplying thread calls end_tile, where 16 neighbouring lanes take a token.
 // Needs:    tiles of kOutputs whose rows of y are consecutive, and no split of the depth. Gated
-// rows
-//           whose length is a multiple of 8.
+//           rows whose length is a multiple of 8.
 #pragma once
 
 #include <common/ptx/barrier.cuh>
