@@ -18,6 +18,7 @@ DOCS = HERE.parent / "docs"
 TIE = 1.01  # repeated runs differ by about this much
 OWN_PEERS = {"two products", "ordinary call"}  # cuquant itself, used another way
 CARDS_DIFFER = 1.03
+LONG_ROW = 1000
 # The words in a variant's name, and those in the name of its like.
 VARIANTS = {
     "float16, over bfloat16": (" float16", ""),
@@ -63,12 +64,24 @@ def peer_table(rows: list[Row]) -> str:
     return table(["Case", "cuquant", *peers, "Floor", "Target"], map(line, rows))
 
 
-def floor_table(rows: list[Row]) -> str:
-    """Cases that have no peer, two to a line."""
-    cells = [[row["case"], figure(row["us"]), f"{row['floor'] / row['us']:.0%}"] for row in rows]
-    half = (len(cells) + 1) // 2
-    pairs = zip(cells[:half], [*cells[half:], [""] * 3], strict=False)
-    return table(["Case", "µs", "Of copy speed"] * 2, (left + right for left, right in pairs))
+def family_of(case: str) -> str:
+    op = case.removeprefix("sweep ").split()[0]
+    return f"activations{', backward' * op.endswith('backward')}" if "lu" in op else op
+
+
+def spread(rows: list[Row]) -> str:
+    """For each family of ops, how near its cases come to copy speed. The JSON has each of them."""
+    by_op: dict[str, list[Row]] = {}
+    for row in rows:
+        by_op.setdefault(family_of(row["case"]), []).append(row)
+
+    def line(op: str, own: list[Row]) -> list[str]:
+        shares = {row["case"]: row["floor"] / row["us"] for row in own}
+        worst, median = min(shares, key=shares.__getitem__), statistics.median(shares.values())
+        return [op, str(len(own)), f"{median:.0%}", f"{shares[worst]:.0%}", worst]
+
+    lines = (line(*each) for each in by_op.items())
+    return table(["Op", "Cases", "Median", "Worst", "The worst case"], lines)
 
 
 def best_peer(row: Row) -> tuple[str, float] | None:
@@ -101,7 +114,7 @@ def grid(rows: list[Row]) -> str:
 
     def cells(name: str, line: dict[int, Row]) -> list[str]:
         peers = dict.fromkeys(peer[0] for peer in map(best_peer, line.values()) if peer)
-        case = re.sub(r"^(sweep |invariant )?(linear|moe_linear|moe) ", "", name)
+        case = re.sub(r"^(sweep |invariant |spaced |portable )?(linear|moe_linear|moe) ", "", name)
         return [case, *(cell(line.get(tokens)) for tokens in columns), ", ".join(peers)]
 
     header = ["Case", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in columns), "Best peers"]
@@ -187,14 +200,20 @@ def call_cost_table(costs: dict[str, dict[str, float]]) -> str:
     return table(["Call", *(f"On {kind} arrays" for kind in costs)], lines)
 
 
-def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
+def is_ragged(row: Row) -> bool:
+    """A quantizer's long rows, whose width is no multiple of 8."""
+    width = re.search(r"quantize.*, (\d+)\]", row["case"])
+    return bool(width and int(width[1]) % 8 and int(width[1]) >= LONG_ROW)
+
+
+def sections(report: dict[str, Any], models: dict[str, Any], portable: list[Row]) -> dict[str, str]:
     rows = report["rows"]
 
     def chosen(pattern: str, with_target: bool = False) -> list[Row]:
         matching = [row for row in rows if re.match(pattern, row["case"])]
         return [row for row in matching if row["target"] or not with_target]
 
-    memory_bound = chosen("(?!linear|invariant|moe|sweep|training)")
+    memory_bound = chosen("(?!linear|invariant|spaced|moe|sweep|training)")
     return {
         "outdated": OUTDATED * (report["kernels"] != digest()),
         "products": grid(chosen("linear (?!.* x )", with_target=True)),
@@ -204,16 +223,21 @@ def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
         "training": peer_table(chosen("training")),
         "invariant": grid(chosen("invariant")),
         "experts": grid(chosen("moe_linear", with_target=True)),
+        "skewed": grid(chosen("moe_linear.* skewed")),
+        "spaced": grid(chosen("spaced")),
+        "portable": grid(portable),
         "expert_layers": grid(chosen("moe ")),
         "models": model_table(models),
         "model_figures": other_model_figures(models),
-        "model_machine": f" on one {models['machine']}" if models else "",
+        "model_machine": models["machine"],
         "missed": missed(rows),
-        "compared": peer_table([row for row in memory_bound if row["peers"] or row["target"]]),
-        "alone": floor_table([row for row in memory_bound if not (row["peers"] or row["target"])]),
+        "compared": peer_table([row for row in memory_bound if row["peers"]]),
+        "spread": spread(memory_bound),
+        "ragged": spread(list(filter(is_ragged, rows))),
         "losses": losses(rows),
         "calls": call_cost_table(report["call_cost"]),
         "first_calls": "; ".join(f"{when}, {what}" for when, what in report["first_call"].items()),
+        "stalls": ", ".join(f"{name} {time:.1f} s" for name, time in report["stalls"].items()),
         "copy": f"{report['copy_gb_per_s']:.0f}",
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
     }
@@ -222,12 +246,14 @@ def sections(report: dict[str, Any], models: dict[str, Any]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     parser.add_argument("json", type=Path, nargs="?", default=HERE / "h100.json")
-    parser.add_argument("--models", type=Path, help="the figures of python -m bench.models")
-    args = parser.parse_args()
-    report = json.loads(args.json.read_bytes())
-    models = json.loads(args.models.read_bytes()) if args.models else {}
+    path = parser.parse_args().json
+    report, models, portable = (
+        json.loads(path.with_stem(path.stem + ending).read_bytes())
+        for ending in ("", "-models", "-portable")
+    )
     template = Template((HERE / "performance.md.in").read_text())
-    (DOCS / "performance.md").write_text(template.substitute(report | sections(report, models)))
+    fields = report | sections(report, models, portable["rows"])
+    (DOCS / "performance.md").write_text(template.substitute(fields))
     plots.draw_all(report["rows"], DOCS / "plots")
 
 
