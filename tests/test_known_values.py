@@ -6,7 +6,7 @@ import pytest
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT32
 from cuquant.core.formats import FORMATS
-from cuquant.reference.elements import NF4_MIDPOINTS, NF4_VALUES
+from cuquant.reference.elements import NF4_MIDPOINTS, NF4_VALUES, round_once
 from tests.helpers import assert_same_bits, assert_same_parts, case_id, host, normal
 from tests.quantizers import QUANTIZERS, quantizer
 
@@ -68,6 +68,20 @@ def test_values_round_once(backend):
     assert values_of(q).tolist() == [1, 1.125]
     under_eight = np.nextafter(np.float32(8), np.float32(0))
     assert host(quantize(backend, [under_eight], "mxfp4", scale_rule="floor").scales) == 127
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_host_rounds_float64_once_around_every_tie(dtype, sign):
+    codes = np.arange(np.array(np.inf, dtype).view(np.uint16) + 1, dtype=np.uint16)
+    values = codes.view(dtype)
+    low = values[:-1].astype(np.float64)
+    ties = low + np.diff(low, append=2 * low[-1] - low[-2]) / 2  # the last is beside infinity
+    even = np.where(codes[:-1] % 2, values[1:], values[:-1])
+    for nudge, want in [(-(2.0**-40), values[:-1]), (0, even), (2.0**-40, values[1:])]:
+        with np.errstate(over="ignore"):
+            got = round_once(sign * ties * (1 + nudge), dtype)
+        assert_same_bits(got, want if sign > 0 else -want)
 
 
 def test_tiny_values_survive(backend):

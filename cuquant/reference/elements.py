@@ -8,6 +8,7 @@ from cuquant.core.formats import INT4_ZERO, INTEGER4, INTEGER8, NF4, Element
 
 NAN = np.uint32(0x7FFFFFFF).view(FLOAT32)  # the NaN that GPU arithmetic gives
 FP8_NAN = 0x7F
+ZERO_IN_TIES = np.uint32(0xFFF)  # of a float32 halfway between two values of any narrower type
 
 NF4_VALUES = np.array(
     [
@@ -24,18 +25,24 @@ def round_once(values: np.ndarray, dtype: DType) -> np.ndarray:
     """float32 or float64 `values` as `dtype`, with the GPU's NaN."""
     values = np.asarray(values)
     if values.dtype == FLOAT64 and dtype != FLOAT32:
-        values = _round_to_odd(values)
+        values = _without_false_ties(values)
     rounded = values.astype(dtype)
     bits = rounded.view(f"u{dtype.itemsize}")
     bits[np.isnan(values)] = np.iinfo(bits.dtype).max >> 1
     return rounded
 
 
-def _round_to_odd(values: np.ndarray) -> np.ndarray:
-    """float32 that rounds on as `values` would. ml_dtypes alone rounds float64 twice."""
-    nearest = values.astype(FLOAT32)
-    toward_zero = nearest.view(UINT32) - (np.abs(nearest) > np.abs(values))
-    return np.asarray(toward_zero | (nearest != values)).view(FLOAT32)
+def _without_false_ties(values: np.ndarray) -> np.ndarray:
+    """float32 that rounds on as `values` would. ml_dtypes alone rounds float64 twice.
+
+    That goes wrong only if the first rounding lands on a tie, so those few are rounded to odd.
+    """
+    narrow = values.astype(FLOAT32)
+    may_tie = (narrow.view(UINT32) & ZERO_IN_TIES) == 0
+    nearest, exact = narrow[may_tie], values[may_tie]
+    toward_zero = nearest.view(UINT32) - (np.abs(nearest) > np.abs(exact))
+    narrow[may_tie] = (toward_zero | (nearest != exact)).view(FLOAT32)
+    return narrow
 
 
 def encode(element: Element, values: np.ndarray) -> np.ndarray:

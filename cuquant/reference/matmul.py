@@ -15,7 +15,7 @@ from cuquant.core.arrays import FLOAT32, FLOAT64, UINT8, DType, Shape
 from cuquant.core.formats import FORMATS, INT4_ZERO, Element, Scheme
 from cuquant.core.options import Decoding, Product, Recipe
 from cuquant.reference import elements, quantization, scales
-from cuquant.reference.slabs import LazyResults
+from cuquant.reference.slabs import Box, LazyResults, remembering_last
 
 # A tile of weights is 2 MiB in float64, so it is still cached when BLAS reads it.
 TILE_ROWS, TILE_COLUMNS = 256, 1024
@@ -152,11 +152,16 @@ def multiply(
     """Store the products of at most TILE_TOKENS rows of `x` with a matrix, as rows of `y`."""
     sides, transpose = (TILE_ROWS, TILE_COLUMNS), options.transpose
     output_step, input_step = reversed(sides) if transpose else sides
+
+    @remembering_last
+    def widened(columns: Box) -> np.ndarray:
+        return x[(*sources, *columns)].astype(FLOAT64, copy=False)
+
     for outputs in spans(y.shape[-1], output_step):
         sums = np.zeros((len(targets[0]), outputs.stop - outputs.start))
         for inputs in spans(x.shape[-1], input_step):
             tile = weight.tile(inputs, outputs) if transpose else weight.tile(outputs, inputs).T
-            rows = x[(*sources, inputs)].astype(FLOAT64, copy=False)
+            rows = widened((inputs,))
             # BLAS orders its sums by the shape, so each token is then a product of its own.
             sums += (rows[:, None] @ tile)[:, 0] if options.batch_invariant else rows @ tile
         if bias is not None:
