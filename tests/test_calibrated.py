@@ -140,6 +140,8 @@ def test_the_kind_that_goes_in_comes_out(library, format):
     ("change", "message"),
     [
         ({"hessian": np.eye(16, dtype="f4")}, r"hessian must be \[32, 32\] for a weight of"),
+        ({"hessian": np.ones(32, "f4")}, r"hessian must be \[32, 32\] .*, not \[32\]"),
+        ({"weight": np.ones((2, 4, 32), "f4")}, r"hessian must be \[2, 32, 32\] for a weight of"),
         ({"hessian": np.eye(32)}, "hessian must be float32"),
         ({"hessian": np.full((32, 32), np.nan, "f4")}, "hessian holds NaN"),
         ({"hessian": 2 * np.eye(32, dtype="f4") - 1}, "not positive semi-definite"),

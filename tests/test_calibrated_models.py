@@ -12,7 +12,7 @@ from cuquant.cli import main
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-from cuquant.nn import calibration_blocks, quantize_model  # noqa: E402
+from cuquant.nn import calibration_blocks, evaluation_inputs, quantize_model  # noqa: E402
 from cuquant.nn.layers import choose_layers  # noqa: E402
 
 WORDS = 64
@@ -128,6 +128,7 @@ def test_evaluate_gives_the_definitions_values(run, tmp_path):
     ("content", "flags", "message"),
     [
         (b"", WINDOWS, "is empty"),
+        (b" \r\n", WINDOWS, "is empty"),
         (b"w1 \xe9 w2", WINDOWS, "is not UTF-8"),
         ("w1 w2".encode("utf-16-le"), WINDOWS, "is not UTF-8"),
         (b"w1 w2 w3", WINDOWS, "has 3 tokens, and 8 samples of 64 need 512"),
@@ -135,7 +136,10 @@ def test_evaluate_gives_the_definitions_values(run, tmp_path):
         (b"w1 w2 w3", ["--samples", "0"], "need --samples >= 1"),
     ],
 )
-def test_bad_text_is_refused(run, tmp_path, content, flags, message):
+def test_bad_text_is_refused_before_weights_load(
+    run, tmp_path, monkeypatch, content, flags, message
+):
+    monkeypatch.setattr(evaluation_inputs, "as_torch", lambda *_: pytest.fail("a weight loaded"))
     source, text, out = saved("llama", tmp_path / "in"), tmp_path / "text", tmp_path / "out"
     text.write_bytes(content)
     convert = ("convert", source, out, "--format", "nvfp4", "--calibration", text)
