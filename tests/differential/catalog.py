@@ -27,6 +27,7 @@ SHARES = {
     products.moe_linear: 2,
     products.moe: 2,
     products.expert_gradients: 1,
+    products.quantizing_moe: 1,
 }
 ROUND = [check for turn in range(max(SHARES.values())) for check in SHARES if turn < SHARES[check]]
 OPS = [check.__name__ for check in SHARES]

@@ -236,7 +236,7 @@ def _hidden_values(name, both, bound, dtype, options):
     return (least + most) / 2, (most - least) / 2
 
 
-def _quantizing_layer(case):
+def quantizing_moe(case):
     """It has the bits of a layer whose quantizers are launches of their own."""
     family, draws, experts = case.family, case.draws, _draw_experts(case)
     in_epilogue = family.chance(0.4)
@@ -266,9 +266,6 @@ def _quantizing_layer(case):
 
 
 def moe(case):
-    if case.family.chance(QUANTIZED_SHARE):
-        _quantizing_layer(case)
-        return
     family, draws, weights, experts = case.family, case.draws, _weights(case), _draw_experts(case)
     dtype = family.choice(HALF_DTYPES)
     name = family.choice(GATED)

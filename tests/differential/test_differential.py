@@ -18,7 +18,7 @@ from tests.differential.catalog import ROUND, Run, op_of
 
 EACH = 10
 # Cases cost the most where they need new kernels.
-EACH_OF = {"softmax_columns": FAMILY, "linear": 6, "moe_linear": 6, "moe": 6}
+EACH_OF = {"softmax_columns": FAMILY, "linear": 6, "moe_linear": 6, "moe": 6, "quantizing_moe": 4}
 
 
 @pytest.mark.parametrize(
