@@ -129,8 +129,10 @@ def losses(timings: Timings, rates: cost.Rates) -> dict[Key, float]:
         for key, times in timings.items():
             chosen = choice.choose(H100, problem_of(key))
             if isinstance(chosen, Tiled):
-                # One that was too implausible to be timed counts as the worst that was.
-                time = times.get(replace(chosen, sharers=1), max(times.values()))
+                # An untimed tiling counts as its unswapped twin, or else as the worst one.
+                by_columns = {columns_of(tiling): time for tiling, time in times.items()}
+                twin = by_columns.get(columns_of(replace(chosen, swapped=False)))
+                time = by_columns.get(columns_of(chosen), twin or max(times.values()))
                 found[key] = time / min(times.values()) - 1
     choice.menu.cache_clear()
     return found

@@ -26,6 +26,7 @@ class Rates(NamedTuple):
     byte_product: float = 0.407  # `product`, `step` and `step_token` for 8-bit inputs
     byte_step: float = 24.7
     byte_step_token: float = 0.222
+    # These four are set by hand from a few timings: bench/tilings.csv has no swapped tiling.
     group_scales: float = 0.15  # more for each token, if it has a scale for every stage
     swapped_product: float = 0.4  # `product`, `step` and `step_token` with tokens as the rows
     swapped_step: float = 24.0

@@ -135,7 +135,7 @@ HOPPER_SWAPPED = tuple(Tiled(tokens=tokens, groups=2, swapped=True) for tokens i
 PORTABLE_FORWARD = (
     Tiled(tokens=16, groups=1, resident=2),
     Tiled(tokens=32, groups=1, resident=2),
-    Tiled(tokens=64, groups=2, steps=2),
+    Tiled(tokens=64, groups=2),
     Tiled(tokens=64, groups=2, tiles=2, steps=2),
 )
 # Transposed, a warp takes one chunk of W's columns. By bits, since that makes two tiles or one.

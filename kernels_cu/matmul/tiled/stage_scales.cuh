@@ -69,5 +69,7 @@ struct alignas(16) PromotionScales {
   }
 };
 
-// swapped.cuh fetches its own.
-struct alignas(16) NoStageScales {};
+// For swapped.cuh, whose lanes fetch their own tokens' scales.
+struct alignas(16) SwappedScales {
+  float rows[2];  // even and odd
+};
