@@ -5,6 +5,7 @@ import json
 import re
 import statistics
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -18,7 +19,6 @@ DOCS = HERE.parent / "docs"
 TIE = 1.01  # repeated runs differ by about this much
 OWN_PEERS = {"two products", "ordinary call"}  # cuquant itself, used another way
 CARDS_DIFFER = 1.03
-LONG_ROW = 1000
 # The words in a variant's name, and those in the name of its like.
 VARIANTS = {
     "float16, over bfloat16": (" float16", ""),
@@ -29,10 +29,6 @@ VARIANTS = {
 }
 TOKENS = r" [MT]=(\d+)"
 UNTIMED = "*Not timed in this run.*"
-OUTDATED = (
-    "\n**These are the figures of earlier kernels.** `kernels_cu/` has changed since that commit,\n"
-    "and the benchmark has not been run on it.\n"
-)
 
 
 def figure(microseconds: float) -> str:
@@ -114,11 +110,13 @@ def grid(rows: list[Row]) -> str:
 
     def cells(name: str, line: dict[int, Row]) -> list[str]:
         peers = dict.fromkeys(peer[0] for peer in map(best_peer, line.values()) if peer)
-        case = re.sub(r"^(sweep |invariant |spaced |portable )?(linear|moe_linear|moe) ", "", name)
+        case = re.sub(r"^(sweep |invariant |spaced )?(linear|moe_linear|moe) ", "", name)
         return [case, *(cell(line.get(tokens)) for tokens in columns), ", ".join(peers)]
 
     header = ["Case", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in columns), "Best peers"]
-    return table(header, (cells(*each) for each in lines.items()))
+    body = [cells(*each) for each in lines.items()]
+    end = None if any(line[-1] for line in body) else -1
+    return table(header[:end], (line[:end] for line in body))
 
 
 def variants(rows: list[Row]) -> str:
@@ -200,61 +198,74 @@ def call_cost_table(costs: dict[str, dict[str, float]]) -> str:
     return table(["Call", *(f"On {kind} arrays" for kind in costs)], lines)
 
 
-def is_ragged(row: Row) -> bool:
-    """A quantizer's long rows, whose width is no multiple of 8."""
-    width = re.search(r"quantize.*, (\d+)\]", row["case"])
-    return bool(width and int(width[1]) % 8 and int(width[1]) >= LONG_ROW)
+def origin(report: dict[str, Any]) -> str:
+    text = (
+        f"one {report['gpu']} at commit `{report['commit']}` (kernel digest `{report['kernels']}`)"
+    )
+    return text + ", since when the kernels have changed" * (report["kernels"] != digest())
 
 
-def sections(report: dict[str, Any], models: dict[str, Any], portable: list[Row]) -> dict[str, str]:
-    rows = report["rows"]
+def chosen(report: dict[str, Any], pattern: str, with_target: bool = False) -> list[Row]:
+    matching = [row for row in report["rows"] if re.match(pattern, row["case"])]
+    return [row for row in matching if row["target"] or not with_target]
 
-    def chosen(pattern: str, with_target: bool = False) -> list[Row]:
-        matching = [row for row in rows if re.match(pattern, row["case"])]
-        return [row for row in matching if row["target"] or not with_target]
 
-    memory_bound = chosen("(?!linear|invariant|spaced|moe|sweep|training)")
+def own_sections(report: dict[str, Any]) -> dict[str, str]:
     return {
-        "outdated": OUTDATED * (report["kernels"] != digest()),
-        "products": grid(chosen("linear (?!.* x )", with_target=True)),
-        "variants": variants(rows),
-        "layers": grid(chosen(f"sweep linear (?!.*{plots.SWEPT_SHAPE})")),
-        "pairs": grid(chosen("linear .* x ")),
-        "training": peer_table(chosen("training")),
-        "invariant": grid(chosen("invariant")),
-        "experts": grid(chosen("moe_linear", with_target=True)),
-        "skewed": grid(chosen("moe_linear.* skewed")),
-        "spaced": grid(chosen("spaced")),
-        "portable": grid(portable),
-        "expert_layers": grid(chosen("moe ")),
-        "models": model_table(models),
-        "model_figures": other_model_figures(models),
-        "model_machine": models["machine"],
-        "missed": missed(rows),
-        "compared": peer_table([row for row in memory_bound if row["peers"]]),
-        "spread": spread(memory_bound),
-        "ragged": spread(list(filter(is_ragged, rows))),
-        "losses": losses(rows),
+        "origin": origin(report),
+        "products": grid(chosen(report, "linear (?!.* x )", with_target=True)),
+        "variants": variants(report["rows"]),
+        "spaced": grid(chosen(report, "spaced")),
+        "pairs": grid(chosen(report, "linear .* x ")),
+        "training": peer_table(chosen(report, "training")),
+        "invariant": grid(chosen(report, "invariant")),
+        "experts": grid(chosen(report, "moe_linear", with_target=True)),
+        "skewed": grid(chosen(report, "moe_linear.* skewed")),
+        "expert_layers": grid(chosen(report, "moe ")),
+        "missed": missed(report["rows"]),
         "calls": call_cost_table(report["call_cost"]),
         "first_calls": "; ".join(f"{when}, {what}" for when, what in report["first_call"].items()),
         "stalls": ", ".join(f"{name} {time:.1f} s" for name, time in report["stalls"].items()),
         "copy": f"{report['copy_gb_per_s']:.0f}",
+    }
+
+
+def peer_sections(report: dict[str, Any]) -> dict[str, str]:
+    memory_bound = chosen(report, "(?!linear|invariant|spaced|moe|sweep|training)")
+    return {
+        "peers_origin": origin(report),
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+        "peer_products": grid(chosen(report, "linear ", with_target=True)),
+        "peer_experts": grid(chosen(report, "moe_linear", with_target=True)),
+        "layers": grid(chosen(report, f"sweep linear (?!.*{plots.SWEPT_SHAPE})")),
+        "compared": peer_table([row for row in memory_bound if row["peers"]]),
+        "spread": spread(memory_bound),
+        "losses": losses(report["rows"]),
+    }
+
+
+def model_sections(jobs: dict[str, Any]) -> dict[str, str]:
+    return {
+        "models": model_table(jobs),
+        "model_figures": other_model_figures(jobs),
+        "model_machine": jobs["machine"],
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
-    parser.add_argument("json", type=Path, nargs="?", default=HERE / "h100.json")
-    path = parser.parse_args().json
-    report, models, portable = (
-        json.loads(path.with_stem(path.stem + ending).read_bytes())
-        for ending in ("", "-models", "-portable")
+    add = partial(parser.add_argument, type=Path)
+    add("json", nargs="?", default=HERE / "h100.json", help="a run of the products")
+    add("--peers", default=HERE / "h100-peers.json", help="a run of every case, with its peers")
+    add("--models", default=HERE / "h100-models.json", help="a run of python -m bench.models")
+    args = parser.parse_args()
+    own, peers, models = (
+        json.loads(path.read_bytes()) for path in (args.json, args.peers, args.models)
     )
+    fields = own_sections(own) | peer_sections(peers) | model_sections(models)
     template = Template((HERE / "performance.md.in").read_text())
-    fields = report | sections(report, models, portable["rows"])
     (DOCS / "performance.md").write_text(template.substitute(fields))
-    plots.draw_all(report["rows"], DOCS / "plots")
+    plots.draw_all(peers["rows"], DOCS / "plots")
 
 
 if __name__ == "__main__":
