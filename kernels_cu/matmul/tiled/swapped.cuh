@@ -119,11 +119,8 @@ struct SwappedMultiplier {
     }
   }
 
-  DEVICE void run(typename C::Shared& shared, typename C::Cursor& cursor, int depth) {
-    Walk<C> walk{shared, cursor, 0, work.end_stage, depth};
-    if (walk.end == 0) return;
-    fetch(token_scales, 0);
-    if (!Input::kHasGroups) return add_stages(walk, walk.end);
+  // The next scales are on their way while these stages are multiplied.
+  DEVICE void add_stages_by_fetches(Walk<C>& walk) {
 #pragma unroll 1
     while (walk.index < walk.end) {
       TokenScales upcoming;
@@ -133,6 +130,17 @@ struct SwappedMultiplier {
       for (int i = 0; i < 2 * kBlocks; ++i) {
         token_scales[i / 2][i % 2] = upcoming[i / 2][i % 2];
       }
+    }
+  }
+
+  DEVICE void run(typename C::Shared& shared, typename C::Cursor& cursor, int depth) {
+    Walk<C> walk{shared, cursor, 0, work.end_stage, depth};
+    if (walk.end == 0) return;
+    fetch(token_scales, 0);
+    if constexpr (Input::kHasGroups) {
+      add_stages_by_fetches(walk);
+    } else {
+      add_stages(walk, walk.end);
     }
   }
 
