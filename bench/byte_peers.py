@@ -44,11 +44,11 @@ def _scaled_sums(parts: tuple[Any, ...]) -> Any:
     return sums * x_scales * weight_scales + bias
 
 
-def peers_of(inputs: str, name: str, tokens: int, shape: tuple[int, int]) -> dict[str, Peer]:
+def peers_of(name: str, tokens: int, shape: tuple[int, int]) -> dict[str, Peer]:
     if name == "fp8 rows":
         return {"cuBLASLt": Peer(_scaled_mm, sum)}
     if name == "fp8 tiles":
         return {"cuBLASLt": Peer(_scaled_mm, sum), "DeepGEMM": Peer(_deep_gemm, sum)}
     if name == "int8 rows":
         return {"cuBLASLt": Peer(_int_mm, _scaled_sums)} if tokens > 16 else {}  # it refuses fewer
-    return humming_peer.peers(name, shape, inputs)
+    return humming_peer.peers(name, shape)

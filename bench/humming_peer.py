@@ -96,14 +96,14 @@ def _experts(settings: Settings, x: Any, indices: Any, weight: Any, bias: Any) -
     )
 
 
-def peers(name: str, shape: tuple[int, ...], inputs: str = "") -> dict[str, Peer]:
+def peers(name: str, shape: tuple[int, ...]) -> dict[str, Peer]:
     """For a weight [N, K] or [E, N, K]."""
     if name not in WEIGHT_CONFIGS:
         return {}
     *experts, rows, depth = shape
     paddings = (False, True) if rows % PADDED_ROWS or depth % PADDED_DEPTH else (False,)
     prepare: Callable[..., Callable[[], Any]] = _experts if experts else _dense
-    tolerance = 0.02 if name == "mxfp4" and not inputs else REQUANTIZED
+    tolerance = 0.02 if name == "mxfp4" else REQUANTIZED
     return {
         str(settings): Peer(partial(prepare, settings), tolerance=tolerance)
         for settings in (Settings(name, *both) for both in product((False, True), paddings))

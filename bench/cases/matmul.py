@@ -93,7 +93,7 @@ def product(
     # cuBLAS takes the same time whatever the format that its weights came from.
     peers = {"cuBLAS": Peer(partial(product_peers.cublas, transpose))} if name == "mxfp4" else {}
     if inputs:
-        peers = byte_peers.peers_of(inputs, name, tokens, shape)
+        peers = byte_peers.peers_of(name, tokens, shape)
     elif target:
         peers |= humming_peer.peers(name, shape)
         peers |= product_peers.OWN_PEERS.get(name, {})

@@ -85,7 +85,7 @@ def product(
     if name == "mxfp4" and not inputs:
         peers["grouped_mm"] = Peer(_grouped_mm, lambda parts: (parts[0] + parts[1])[parts[2]])
     if (target or model.is_skewed) and (name == "mxfp4" or inputs):
-        peers |= humming_peer.peers(name, shape, inputs)
+        peers |= humming_peer.peers(name, shape)
     return Case(
         f"moe_linear {pair} {'x'.join(map(str, shape))} top {model.slots} T={tokens}"
         + " skewed" * model.is_skewed,
