@@ -57,11 +57,8 @@ def test_random_weights_come_out_far_nearer_than_by_rounding(format, options, se
     assert loss(weight, q, hessian) < 0.3 * loss(weight, rounded, hessian)
 
 
-@each_scheme
-def test_the_kernel_reaches_the_hosts_loss(kernels, monkeypatch, format, options):
-    """131 rows pass a block of threads. The simulator has no array library, so only sweeps move."""
-    weight, hessian = normal((131, 64 if format == "nf4" else 160)), hessian_of(160)
-    hessian = hessian[: weight.shape[1], : weight.shape[1]]
+def check_sweeps(kernels, monkeypatch, weight, hessian, format, options):
+    """The simulator has no array library, so only the sweeps move there."""
     expected = loss(weight, cq.quantize_calibrated(weight, hessian, format, **options), hessian)
 
     def checked_call(op, format, operands):
@@ -73,6 +70,22 @@ def test_the_kernel_reaches_the_hosts_loss(kernels, monkeypatch, format, options
     monkeypatch.setattr(search, "call", checked_call)
     q = cq.quantize_calibrated(weight, hessian, format, **options)
     assert loss(weight, q, hessian) == pytest.approx(expected, rel=0.02)
+
+
+@each_scheme
+def test_the_kernel_reaches_the_hosts_loss(kernels, monkeypatch, format, options):
+    """131 rows pass a block of threads."""
+    weight, hessian = normal((131, 64 if format == "nf4" else 160)), hessian_of(160)
+    hessian = hessian[: weight.shape[1], : weight.shape[1]]
+    check_sweeps(kernels, monkeypatch, weight, hessian, format, options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_kernel_on_random_shapes(kernels, monkeypatch, seed):
+    rows, width = np.random.default_rng(seed).integers(2, (200, 150)).tolist()
+    format = ("mxfp4", "nvfp4", "int4", "nf4")[seed % 4]
+    weight = normal((rows, width), seed=seed)
+    check_sweeps(kernels, monkeypatch, weight, hessian_of(width), format, {})
 
 
 @each_scheme
