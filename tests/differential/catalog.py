@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tests.backends import BACKENDS
-from tests.differential import activations, memory, products, quantizers, transforms
+from tests.differential import activations, calibration, memory, products, quantizers, transforms
 from tests.differential.case import FAMILY, MARGIN, Case
 
 # The families of each op in a round. Products have few, since their kernels compile slowly.
@@ -28,6 +28,7 @@ SHARES = {
     products.moe: 2,
     products.expert_gradients: 1,
     products.quantizing_moe: 1,
+    calibration.calibration_sweep: 1,
 }
 ROUND = [check for turn in range(max(SHARES.values())) for check in SHARES if turn < SHARES[check]]
 OPS = [check.__name__ for check in SHARES]
