@@ -136,7 +136,7 @@ def tokens(count: int) -> torch.Tensor:
 
 
 def seconds(call: Callable[[], Any], rounds: int = ROUNDS) -> float:
-    """The best round, since other jobs may be at work meanwhile."""
+    """The best round."""
     best = float("inf")
     for _ in range(rounds):
         torch.cuda.synchronize()
@@ -165,18 +165,24 @@ def generate(variant: Variant, job: Job) -> Figures:
 
 
 def prefill(model_name: str, job: Job) -> Figures:
-    def milliseconds(model: Any) -> float:
-        call = partial(model, tokens(PREFILL_TOKENS), use_cache=False, logits_to_keep=1)
-        with torch.no_grad(), job.turn("memory"):
-            call()
-            with job.turn():
-                return 1e3 * seconds(call)
-
+    builders = {}
     for variant in (each for each in VARIANTS if each.model == model_name):
-        yield f"{variant.name} ms", milliseconds(job.build(variant))
+        builders[f"{variant.name} ms"] = partial(job.build, variant)
         if variant.has_8_bit_products:
             name = f"{variant.name}, fp8 inputs ms"
-            yield name, milliseconds(job.build(variant, quantize_inputs=FP8_ROWS))
+            builders[name] = partial(job.build, variant, quantize_inputs=FP8_ROWS)
+
+    @torch.no_grad()
+    def milliseconds(build: Callable[[], Any], rounds: int) -> float:
+        call = partial(build(), tokens(PREFILL_TOKENS), use_cache=False, logits_to_keep=1)
+        return 1e3 * seconds(call, rounds)
+
+    for build in builders.values():  # to compile, one model in memory at a time
+        with job.turn("memory"):
+            milliseconds(build, 1)
+    job.await_quiet()
+    with job.turn():
+        yield from ((name, milliseconds(build, ROUNDS + 1)) for name, build in builders.items())
 
 
 def lora(job: Job) -> Figures:
