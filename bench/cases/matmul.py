@@ -131,7 +131,7 @@ def spaced(name: str, tokens: int, shape: tuple[int, int]) -> Case:
 
 def portable_cases() -> Iterator[Case]:
     """For the path of other GPUs, beside what users could do without it."""
-    peers = {"dequantize, then cuBLAS": eager(product_peers.expand_then_cublas)}
+    peers = {"dequantize then cuBLAS": eager(product_peers.expand_then_cublas)}
     for name in (*TARGETS, "mxfp8"):
         for tokens in PORTABLE_TOKENS:
             case = product(name, tokens, SMALL)
