@@ -47,7 +47,7 @@ class Case:
         if self.draws.chance(0.6):
             return None
         if isinstance(like, QuantizedArray):
-            return like.map(self._stale)
+            return like.map(lambda part: self._stale(part, part is like.zero_points))
         fitting = [
             array
             for array in reusable
@@ -58,8 +58,9 @@ class Case:
             return self.draws.choice(fitting)
         return self._stale(like)
 
-    def _stale(self, like):
-        return self.put(nans(like.shape, like.dtype, self.stale_byte))
+    def _stale(self, like, holds_zero_points=False):
+        byte = self.stale_byte % 16 if holds_zero_points else self.stale_byte  # or it is refused
+        return self.put(nans(like.shape, like.dtype, byte))
 
     def run(self, function, *arguments, **options):
         """What `function` returns, copied to the host."""
