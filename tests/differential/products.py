@@ -127,11 +127,11 @@ def linear(case):
     batch = draws.divisor(rows)
     leading = draws.among((rows,), (batch, rows // batch), () if rows == 1 else (rows,))
     x, bias = draws.normal((*leading, len(matrix)), dtype), _draw_bias(case, matrix.shape[1:])
-    want, bound = product(x, matrix, bias, weight.rounding(dtype), weight.is_tame)
+    is_invariant = family.chance(INVARIANT_SHARE)
+    want, bound = product(x, matrix, bias, weight.rounding(dtype), weight.is_tame, is_invariant)
 
     placed, options = weights.put(weight), {"dtype": result_dtype}
     function, operands = cq.linear, (case.put(x), placed, case.put(bias))
-    is_invariant = family.chance(INVARIANT_SHARE)
     if is_invariant or bias is not None or draws.chance(0.4):
         options |= {"transpose": transpose, "batch_invariant": is_invariant}
     elif draws.chance(0.5):
@@ -176,7 +176,7 @@ def _draw_rows(case, is_real, width, dtype, by_slot):
     return _nan_unless(is_read, case.draws.normal((*is_read.shape, width), dtype))
 
 
-def _by_expert(x, indices, weight, bias, dtype, transpose=False):
+def _by_expert(x, indices, weight, bias, dtype, transpose=False, is_invariant=False):
     """`product` for each slot, and zeros for those that are skipped."""
     matrices = weight.values if transpose else weight.values.swapaxes(1, 2)
     rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
@@ -184,8 +184,9 @@ def _by_expert(x, indices, weight, bias, dtype, transpose=False):
     rounding = weight.rounding(dtype)
     for expert in np.intersect1d(indices, np.arange(len(matrices))):
         chosen, own_bias = indices == expert, None if bias is None else bias[expert]
-        found = product(rows[chosen], matrices[expert], own_bias, rounding, weight.is_tame)
-        want[chosen], bound[chosen] = found
+        want[chosen], bound[chosen] = product(
+            rows[chosen], matrices[expert], own_bias, rounding, weight.is_tame, is_invariant
+        )
     return want, bound
 
 
@@ -202,11 +203,11 @@ def moe_linear(case):
     indices, is_real = _draw_routing(case, pairs, experts)
     x = _draw_rows(case, is_real, depth, dtype, by_slot=case.draws.chance(0.5))
     bias = _draw_bias(case, (experts, outputs))
-    want, bound = _by_expert(x, indices, weight, bias, dtype, transpose)
+    is_invariant = family.chance(INVARIANT_SHARE)
+    want, bound = _by_expert(x, indices, weight, bias, dtype, transpose, is_invariant)
 
     operands = case.put(x), case.put(indices), weights.put(weight), case.put(bias)
     out = case.out(Spec(want.shape, result_dtype))
-    is_invariant = family.chance(INVARIANT_SHARE)
     options = {"transpose": transpose, "dtype": result_dtype, "batch_invariant": is_invariant}
     y = case.run(cq.moe_linear, *operands, **options, out=out)
     assert_product(y, want, bound, result_dtype)

@@ -6,13 +6,16 @@ import ml_dtypes
 import numpy as np
 
 import cuquant as cq
-from cuquant.core.arrays import FLOAT32, FLOAT64, UINT8
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
 from cuquant.core.formats import FORMATS, INT4_ZERO, Scheme
 from tests.differential.quantizers import draw_block
 from tests.helpers import DTYPES, assert_within, ulp
 
 FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 FLOAT32_TINY = 2.0**-126
+# Two limits that docs/matmul.md states.
+LARGEST_SCALE = float(ml_dtypes.finfo(BFLOAT16).max)
+LARGEST_INVARIANT_FLOAT16_SUM = 2.0**115
 
 
 class Weight(NamedTuple):
@@ -101,7 +104,8 @@ def _scales(draws, spec, size, spread, is_dyadic):
     exponents = size + draws.numpy.uniform(-spread, spread, spec.shape)
     limits = ml_dtypes.finfo(spec.dtype)
     scales = np.exp2(np.rint(exponents) if is_dyadic else exponents)
-    scales = np.asarray(np.clip(scales, float(limits.smallest_subnormal), float(limits.max)))
+    largest = min(float(limits.max), LARGEST_SCALE)
+    scales = np.asarray(np.clip(scales, float(limits.smallest_subnormal), largest))
     if draws.chance(0.1 if scales.size > 1 else 0.02):
         scales = draws.sprinkled(scales, np.nan, 0.0 if limits.min < 0 else np.nan)
     return scales.astype(spec.dtype)
@@ -114,8 +118,10 @@ def _under_each_value(scales, block, shape):
     return scales[..., np.arange(shape[-2]) // rows, :][..., np.arange(shape[-1]) // columns]
 
 
-def product(x, matrix, bias, rounding, is_tame=True):
+def product(x, matrix, bias, rounding, is_tame=True, is_invariant=False):
     """`x @ matrix + bias` in float64, and how far a float32 sum may be from that."""
+    has_less_room = is_invariant and x.dtype == FLOAT16
+    largest_sum = LARGEST_INVARIANT_FLOAT16_SUM if has_less_room else FLOAT32_MAX / 2
     x, bias = x.astype(FLOAT64), 0.0 if bias is None else bias.astype(FLOAT64)
     depth, magnitudes = x.shape[-1], np.abs(matrix)
     terms = np.abs(x) @ magnitudes
@@ -123,7 +129,7 @@ def product(x, matrix, bias, rounding, is_tame=True):
     bound = summing * (terms + np.abs(bias)) + rounding * terms
     # Nothing is promised where float32 underflows or overflows.
     bound += FLOAT32_TINY * (depth + np.abs(x).sum(axis=-1, keepdims=True))
-    overflows = (terms > FLOAT32_MAX / 2) | (magnitudes > FLOAT32_MAX).any(axis=0)
+    overflows = (terms > largest_sum) | (magnitudes * (1 + rounding) > FLOAT32_MAX).any(axis=0)
     return x @ matrix + bias, np.where(overflows, np.inf, bound)
 
 
