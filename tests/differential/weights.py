@@ -13,7 +13,7 @@ from tests.helpers import DTYPES, assert_within, ulp
 
 FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 FLOAT32_TINY = 2.0**-126
-# Two limits that docs/matmul.md states.
+# Limits that docs/matmul.md states.
 LARGEST_SCALE = float(ml_dtypes.finfo(BFLOAT16).max)
 LARGEST_INVARIANT_FLOAT16_SUM = 2.0**115
 
@@ -100,12 +100,13 @@ class Weights:
 
 
 def _scales(draws, spec, size, spread, is_dyadic):
-    """Within 2^spread of 2^size, as far as the dtype reaches. Rarely zero or NaN."""
+    """Within 2^spread of 2^size, as far as the dtype and bfloat16 reach. Rarely zero or NaN."""
     exponents = size + draws.numpy.uniform(-spread, spread, spec.shape)
     limits = ml_dtypes.finfo(spec.dtype)
     scales = np.exp2(np.rint(exponents) if is_dyadic else exponents)
     largest = min(float(limits.max), LARGEST_SCALE)
     scales = np.asarray(np.clip(scales, float(limits.smallest_subnormal), largest))
+    scales = np.where(scales < FLOAT32_TINY, scales.astype(BFLOAT16).astype(FLOAT64), scales)
     if draws.chance(0.1 if scales.size > 1 else 0.02):
         scales = draws.sprinkled(scales, np.nan, 0.0 if limits.min < 0 else np.nan)
     return scales.astype(spec.dtype)
