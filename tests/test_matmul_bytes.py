@@ -134,6 +134,19 @@ def test_through_experts(kernels, pair):
             assert_true_sums(y[rows, slots], exact_values(x)[rows], matrix, rounds=tokens == 2)
 
 
+@pytest.mark.parametrize("tokens", [2, 70])
+@pytest.mark.parametrize("inputs", ["fp8-row", "fp8-128"])
+def test_padding_gives_zeros_whatever_its_scales(kernels, inputs, tokens):
+    x, indices = normal((tokens, 64)), np.zeros((tokens, 2), np.int32)
+    x[-1], indices[-1] = np.nan, -1
+    gate_up, down = packed_weight("mxfp4", 3, 64, 64), packed_weight("mxfp4", 3, 64, 32)
+    options = {"quantize_inputs": quantizer(inputs)}
+    products = cq.moe_linear(*map(kernels.put, (x, indices, gate_up)), **options)
+    y = cq.moe(*map(kernels.put, (x, indices, normal((tokens, 2)), gate_up, down)), **options)
+    assert not host(products)[-1].view(UINT8).any()
+    assert not host(y)[-1].view(UINT8).any()
+
+
 @pytest.mark.parametrize("pair", PAIRS, ids=case_id)
 @pytest.mark.parametrize("tokens", [4, 200])
 def test_long_sums_of_positive_values_stay_true(gpu, pair, tokens):

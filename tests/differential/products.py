@@ -79,8 +79,11 @@ def _with_quantized_inputs(case, experts=None):
             for values, each in ((x.values, weight), (abs(x.values), sizes))
         )
     else:
-        indices, _ = _draw_routing(case, rows, experts)
-        x = inputs.draw((*indices.shape[: case.draws.among(1, 2)], depth), may_be_extreme=False)
+        indices, is_real = _draw_routing(case, rows, experts)
+        is_read = case.draws.among(is_real.any(axis=1), is_real)
+        x = inputs.draw((*is_read.shape, depth), may_be_extreme=False)
+        if x.packed.block in ("row", 128):
+            x.packed.scales[...] = _nan_unless(is_read, x.packed.scales)
         function, routing = cq.moe_linear, [case.put(indices)]
         want, terms = (
             _by_expert(values, indices, each, None, BFLOAT16, transpose)[0]

@@ -354,7 +354,8 @@ struct Stream {
     if constexpr (X::kScalesSums) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        token_scales[octet] = place.x_scale(octet, 0);
+        // A skipped slot gives zeros, even under a scale that is NaN.
+        token_scales[octet] = place.has(0) ? place.x_scale(octet, 0) : 0.0f;
       }
     }
     add_direct_chunks(place, feed, before_x);
