@@ -67,3 +67,17 @@ template <int kThreads>
 DEVICE void sync_some() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
+
+// Some threads wait for others, which do not wait for them. kThreads counts both. `signal` is 0 or
+// 1, and must be awaited before it is sent again.
+constexpr int kFirstSignalBarrier = 2;
+
+template <int kThreads>
+DEVICE void send_signal(int signal) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(kFirstSignalBarrier + signal), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+DEVICE void await_signal(int signal) {
+  asm volatile("bar.sync %0, %1;" ::"r"(kFirstSignalBarrier + signal), "n"(kThreads) : "memory");
+}

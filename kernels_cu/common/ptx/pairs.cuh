@@ -26,7 +26,8 @@ DEVICE u32 both_from(u32 pair, int half) {
   return twice;
 }
 
-// __byte_perm for a selector whose low four digits are under 8 already, which saves masking it.
+// __byte_perm with no masking of the selector. A digit of 8 + i gives eight copies of byte i's top
+// bit.
 DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   u32 bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));

@@ -62,8 +62,9 @@ struct Routes {
 };
 
 // The pairs before `start` and the others are counted apart, in one pass.
+// kBatch loads are in flight.
+template <int kBatch>
 DEVICE void count_pairs(int* early, int* late, const Indices& indices, int start) {
-  constexpr int kBatch = 8;  // loads in flight
   for (int first = threadIdx.x; first < indices.pairs; first += kBatch * kSortThreads) {
     int experts[kBatch];
 #pragma unroll
@@ -98,27 +99,36 @@ __global__ void __launch_bounds__(kSortThreads)
   await_inputs();
   // On its way while the pairs are counted.
   auto loaded = mover.load(Turn::of(positions, start, end, slots), 0);
-  count_pairs(early, late, indices, start);
+  if (indices.pairs <= 2 * kSortThreads) {
+    count_pairs<2>(early, late, indices, start);
+  } else {
+    count_pairs<8>(early, late, indices, start);
+  }
   __syncthreads();
 
-  const Sizes in_warp = Sizes::of(early[expert] + late[expert], routes.width).running_sum();
+  // A small sort takes as long as its instructions, so warps that have no expert sit the sums out.
+  const bool has_experts = warp * kWarp <= indices.experts;
+  const int count = early[expert] + late[expert];
+  const Sizes in_warp = has_experts ? Sizes::of(count, routes.width).running_sum() : Sizes{};
   if (lane_index() == kWarp - 1) of_warps[warp] = in_warp;
   // With the most experts, the skipped pairs have no thread of their own.
   const int beyond = early[kMostExperts] + late[kMostExperts];
   __syncthreads();
-  const Sizes over_warps = of_warps[lane_index()].running_sum();
-  const Sizes before = over_warps.in_lane(warp - 1) + in_warp.in_lane(lane_index() - 1);
-  const Sizes before_beyond = over_warps.in_lane(kWarp - 1);
-  if (blockIdx.x == 0) {
-    const Sizes all = before_beyond + Sizes::of(beyond, routes.width);
-    routes.list_tiles(expert, early[expert] + late[expert], before, all.wide_tiles);
-    if (expert == 0) {
-      routes.list_tiles(kMostExperts, beyond, before_beyond, all.wide_tiles);
-      *routes.tile_count = all.wide_tiles + all.narrow_tiles;
+  if (has_experts) {
+    const Sizes over_warps = of_warps[lane_index()].running_sum();
+    const Sizes before = over_warps.in_lane(warp - 1) + in_warp.in_lane(lane_index() - 1);
+    const Sizes before_beyond = over_warps.in_lane(kWarp - 1);
+    if (blockIdx.x == 0) {
+      const Sizes all = before_beyond + Sizes::of(beyond, routes.width);
+      routes.list_tiles(expert, count, before, all.wide_tiles);
+      if (expert == 0) {
+        routes.list_tiles(kMostExperts, beyond, before_beyond, all.wide_tiles);
+        *routes.tile_count = all.wide_tiles + all.narrow_tiles;
+      }
     }
+    early[expert] += before.pairs;
+    if (expert == 0) early[kMostExperts] += before_beyond.pairs;
   }
-  early[expert] += before.pairs;
-  if (expert == 0) early[kMostExperts] += before_beyond.pairs;
   __syncthreads();
 
   for (int first_pair = start; first_pair < end; first_pair += kSortThreads) {

@@ -14,21 +14,33 @@ template <class Element>
 struct ToE4M3;
 
 // A row's 128 values share the largest of their four scales, which goes on their sum. Table d holds
-// the magnitudes under a scale 2^d below that. They are exact up to d = 11, and 0 from 15.
+// the elements under a scale 2^d below that. They are exact up to d = 13, and 0 from 15.
+//
+// A code's sign makes the permutation give 0, so one lookup finds the positive elements, and
+// another finds the negative ones by the inverted codes. A table's bytes must be under 128 for
+// that, so those are stored halved.
 template <>
 struct ToE4M3<E2M1> {
-  using Table = Words<2>;
+  struct alignas(16) Table {
+    Words<2> positive;
+    Words<2> negative;  // from the largest down
+  };
   static constexpr int kHeadroom = 6;  // the largest element times 2^6 is within E4M3
 
   DEVICE static Table entry(int index) {
+    constexpr u32 kEvenBytes = 0xFEFEFEFE, kSigns = 0x80808080, kReversed = 0x0123;
     const float unit = index == kTables - 1 ? 0.0f : power_of_two(kHeadroom - index);
     const Floats magnitudes{{0.0f, 0.5f, 1.0f, 1.5f, 2.0f, 3.0f, 4.0f, 6.0f}};
-    return E4M3::encode(magnitudes.map([&](float magnitude) { return magnitude * unit; }));
+    const Words<2> bytes = E4M3::encode(magnitudes.map([&](float each) { return each * unit; }));
+    const u32 low = bytes.word[0] & kEvenBytes, high = bytes.word[1] & kEvenBytes;
+    const auto negated = [](u32 four) { return __byte_perm(four | kSigns, 0, kReversed) / 2; };
+    return {{low, high}, {negated(high), negated(low)}};
   }
 
   DEVICE static u32 four(u32 codes, Table table) {
-    const u32 signs = __byte_perm(codes << 4, codes, 0x5140);
-    return select_bits(0x80808080, signs, permute(table.word[0], table.word[1], codes & 0x7777));
+    const u32 inverted = codes * 0xFFFF + 0xFFFF;  // the low half; this spares the busy logic unit
+    return permute(table.positive.word[0], table.positive.word[1], codes) +
+           2 * permute(table.negative.word[0], table.negative.word[1], inverted);
   }
 
   DEVICE static u32 table_offset(u32 tables, int step) {

@@ -10,6 +10,7 @@
 #include <matmul/formats/to_e4m3.cuh>
 #include <matmul/mma/bytes.cuh>
 #include <matmul/tiled/readers.cuh>
+#include <matmul/tiled/turns.cuh>
 #include <matmul/tiled/walk.cuh>
 
 // Lane 4g + t holds outputs 2g and 2g + 1 of its warp, flipped as in readers.cuh.
@@ -116,17 +117,20 @@ struct ByteMultiplier {
     }
   }
 
-  template <int kPassOctets>
-  DEVICE static void start_pass(Sum (&products)[kPassOctets][4], const Operands& weights,
-                                const Walk<C>& walk, int pass) {
+  template <int kPasses, int kPassOctets>
+  DEVICE void start_pass(Sum (&products)[kPassOctets][4], const Operands& weights,
+                         const Walk<C>& walk, int pass) const {
+    const Turns<C> turns{reader.warp};
     constexpr int kPassChunks = kPassOctets * kOctet * kSlabBytes / kChunkBytes;
     const u64 x = describe_matrix(walk.stage().x) + pass * kPassChunks;
+    if (pass == 0) turns.await();
     wgmma_fence();
     M::template start<!kPromotes>(products, weights[0], x);
 #pragma unroll
     for (int step = 1; step < C::kSteps; ++step) {
       M::template start<true>(products, weights[step], x + 2 * step);
     }
+    if (pass == kPasses - 1) turns.hand_over();
     wgmma_commit();
   }
 
@@ -146,11 +150,11 @@ struct ByteMultiplier {
     constexpr int kPassOctets = kWidth / kOctet / kPasses;
     using Products = Sum[kPassOctets][4];
     Products products[2];
-    start_pass(products[0], weights, walk, 0);
+    start_pass<kPasses>(products[0], weights, walk, 0);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (pass + 1 < kPasses) {
-        start_pass(products[(pass + 1) % 2], weights, walk, pass + 1);
+        start_pass<kPasses>(products[(pass + 1) % 2], weights, walk, pass + 1);
         wgmma_wait<1>();
       } else {
         wgmma_wait<0>();
@@ -170,8 +174,8 @@ struct ByteMultiplier {
     constexpr int kPassOctets = kWidth / kOctet / kPasses;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      start_pass(reinterpret_cast<Sum(&)[kPassOctets][4]>(sums[pass * kPassOctets]), weights, walk,
-                 pass);
+      start_pass<kPasses>(reinterpret_cast<Sum(&)[kPassOctets][4]>(sums[pass * kPassOctets]),
+                          weights, walk, pass);
     }
     wgmma_wait<0>();
     pin_all(sums);

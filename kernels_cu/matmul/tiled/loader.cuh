@@ -140,25 +140,9 @@ struct Loader {
     }
   }
 
-  // Of a stage's even rows in even lanes, and of its odd rows in odd lanes.
-  DEVICE float scale_of_parity(Corner at) const {
-    if constexpr (W::Scale::kHasGroups) {
-      const W& weight = operands.weight;
-      const int row = min(at.row + lane_index() % 2, weight.rows - 1);
-      return W::Scale::Encoding::decode(
-          weight.scales.values[weight.scale_index(at.expert, row, at.column)]);
-    } else {
-      return 1.0f;
-    }
-  }
-
   DEVICE void fill(typename C::Cursor cursor, const Work& work, int stage) const {
     if constexpr (C::kReading == kSwapped) {
-      const float scale = scale_of_parity(work.corner<C>(stage));
       start_copies(cursor, work, stage);
-      if (W::Scale::kHasGroups && lane_index() < 2) {
-        shared.scales[cursor.slot].rows[lane_index()] = scale;
-      }
     } else if constexpr (C::kOnBytes) {
       const PromotionLoader<C> scales(operands.x, operands.weight, work, stage);
       start_copies(cursor, work, stage);

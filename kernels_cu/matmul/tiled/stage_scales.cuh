@@ -69,7 +69,5 @@ struct alignas(16) PromotionScales {
   }
 };
 
-// For swapped.cuh, whose lanes fetch their own tokens' scales.
-struct alignas(16) SwappedScales {
-  float rows[2];  // even and odd
-};
+// swapped.cuh fetches its own.
+struct alignas(16) NoStageScales {};

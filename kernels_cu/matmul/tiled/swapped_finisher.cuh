@@ -42,7 +42,7 @@ struct SwappedFinisher {
   }
 
   DEVICE void compute(typename C::Cursor& cursor, const Work& work) const {
-    Sums multiplier{x, work, warp};
+    Sums multiplier{x, weight, work, warp};
     const int first_output = work.first_output + multiplier.first_output();
     ByOutput biases = {}, outer_scales = {};
 #pragma unroll

@@ -73,7 +73,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
                                    Finisher<C, Tokens, Epilogue>>::Type;
     const Finish finisher{operands.x, operands.weight, bias, tokens, epilogue, shape, shared, warp};
     typename C::Cursor cursor;
+    Turns<C>{warp}.open();
     each_tile<C>(first, tokens, shape, [&](const Work& work) { finisher.compute(cursor, work); });
+    Turns<C>{warp}.close();
     if constexpr (C::kSharers > 1) {
       // No block may leave while another signals its barriers.
       cluster_arrive();

@@ -78,7 +78,7 @@ struct Tiling {
     u8 codes[kRows * kRowBytes];
   };
 
-  using ByteScales = typename Choose<kReading == kSwapped, SwappedScales,
+  using ByteScales = typename Choose<kReading == kSwapped, NoStageScales,
                                      PromotionScales<Input, W, kTokens, kRows>>::Type;
   using StageScales =
       typename Choose<kOnBytes, ByteScales, FactorScales<W, kRows, kRowSpans, kTransposed>>::Type;

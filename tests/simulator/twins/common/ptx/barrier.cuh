@@ -49,3 +49,23 @@ void sync_some() {
     sim::yield();
   }
 }
+
+inline u64& arrivals_at(int signal) {
+  static u64 arrived[16][2];
+  return arrived[sim::cluster_rank()][signal];
+}
+
+template <int kThreads>
+void send_signal(int signal) {
+  ++arrivals_at(signal);
+  sim::progress();
+}
+
+template <int kThreads>
+void await_signal(int signal) {
+  const u64 round = arrivals_at(signal) / kThreads;
+  send_signal<kThreads>(signal);
+  while (arrivals_at(signal) / kThreads == round) {
+    sim::yield();
+  }
+}

@@ -13,6 +13,10 @@ inline u32 both_from(u32 pair, int half) {
 }
 
 inline u32 permute(u32 low, u32 high, u32 selector) {
-  if (selector & 0x8888) sim::fail("a selector that asks for a sign");
-  return __byte_perm(low, high, selector);
+  u32 bytes = __byte_perm(low, high, selector & 0x7777);
+  for (int i = 0; i < 4; ++i) {
+    const u32 byte = 0xFFu << 8 * i;
+    if (selector >> 4 * i & 8) bytes = bytes >> 8 * i & 0x80 ? bytes | byte : bytes & ~byte;
+  }
+  return bytes;
 }
