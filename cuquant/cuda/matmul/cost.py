@@ -23,14 +23,13 @@ class Rates(NamedTuple):
     step: float = 17.8  # that a warpgroup cannot overlap with its own next step
     step_decoding: float = 7.71  # and more for each instruction
     step_token: float = 0.216  # and for each token
-    byte_product: float = 0.407  # `product`, `step` and `step_token` for 8-bit inputs
-    byte_step: float = 24.7
-    byte_step_token: float = 0.222
-    # These four are set by hand from a few timings: bench/tilings.csv has no swapped tiling.
-    group_scales: float = 0.15  # more for each token, if it has a scale for every stage
-    swapped_product: float = 0.4  # `product`, `step` and `step_token` with tokens as the rows
-    swapped_step: float = 24.0
-    swapped_step_token: float = 0.2
+    byte_product: float = 0.346  # `product`, `step` and `step_token` for 8-bit inputs
+    byte_step: float = 23.4
+    byte_step_token: float = 0.249
+    group_scales: float = 0.0847  # more for each token, if it has a scale for every stage
+    swapped_product: float = 0.324  # `product`, `step` and `step_token` with tokens as the rows
+    swapped_step: float = 1.95
+    swapped_step_token: float = 0.0177
     # As `product` and `decoding`, but for the mean multiprocessor, since all share one power limit.
     product_power: float = 0.376
     decoding_power: float = 5.95
