@@ -129,10 +129,9 @@ def losses(timings: Timings, rates: cost.Rates) -> dict[Key, float]:
         for key, times in timings.items():
             chosen = choice.choose(H100, problem_of(key))
             if isinstance(chosen, Tiled):
-                # An untimed tiling counts as its unswapped twin, or else as the worst one.
+                # An untimed tiling counts as the worst one.
                 by_columns = {columns_of(tiling): time for tiling, time in times.items()}
-                twin = by_columns.get(columns_of(replace(chosen, swapped=False)))
-                time = by_columns.get(columns_of(chosen), twin or max(times.values()))
+                time = by_columns.get(columns_of(chosen), max(times.values()))
                 found[key] = time / min(times.values()) - 1
     choice.menu.cache_clear()
     return found
