@@ -110,7 +110,7 @@ def grid(rows: list[Row]) -> str:
 
     def cells(name: str, line: dict[int, Row]) -> list[str]:
         peers = dict.fromkeys(peer[0] for peer in map(best_peer, line.values()) if peer)
-        case = re.sub(r"^(sweep |invariant |spaced )?(linear|moe_linear|moe) ", "", name)
+        case = re.sub(r"^(sweep |invariant |spaced |portable )?(linear|moe_linear|moe) ", "", name)
         return [case, *(cell(line.get(tokens)) for tokens in columns), ", ".join(peers)]
 
     header = ["Case", *(f"{tokens} token{'s' * (tokens > 1)}" for tokens in columns), "Best peers"]
@@ -210,9 +210,11 @@ def chosen(report: dict[str, Any], pattern: str, with_target: bool = False) -> l
     return [row for row in matching if row["target"] or not with_target]
 
 
-def own_sections(report: dict[str, Any]) -> dict[str, str]:
+def sections(report: dict[str, Any]) -> dict[str, str]:
+    memory_bound = chosen(report, "(?!linear|invariant|spaced|moe|sweep|training)")
     return {
         "origin": origin(report),
+        "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
         "products": grid(chosen(report, "linear (?!.* x )", with_target=True)),
         "variants": variants(report["rows"]),
         "spaced": grid(chosen(report, "spaced")),
@@ -227,16 +229,6 @@ def own_sections(report: dict[str, Any]) -> dict[str, str]:
         "first_calls": "; ".join(f"{when}, {what}" for when, what in report["first_call"].items()),
         "stalls": ", ".join(f"{name} {time:.1f} s" for name, time in report["stalls"].items()),
         "copy": f"{report['copy_gb_per_s']:.0f}",
-    }
-
-
-def peer_sections(report: dict[str, Any]) -> dict[str, str]:
-    memory_bound = chosen(report, "(?!linear|invariant|spaced|moe|sweep|training)")
-    return {
-        "peers_origin": origin(report),
-        "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-        "peer_products": grid(chosen(report, "linear ", with_target=True)),
-        "peer_experts": grid(chosen(report, "moe_linear", with_target=True)),
         "layers": grid(chosen(report, f"sweep linear (?!.*{plots.SWEPT_SHAPE})")),
         "compared": peer_table([row for row in memory_bound if row["peers"]]),
         "spread": spread(memory_bound),
@@ -255,17 +247,17 @@ def model_sections(jobs: dict[str, Any]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     add = partial(parser.add_argument, type=Path)
-    add("json", nargs="?", default=HERE / "h100.json", help="a run of the products")
-    add("--peers", default=HERE / "h100-peers.json", help="a run of every case, with its peers")
+    add("json", nargs="?", default=HERE / "h100.json", help="a run of python -m bench")
+    add("--portable", default=HERE / "h100-portable.json", help="the same with --portable")
     add("--models", default=HERE / "h100-models.json", help="a run of python -m bench.models")
     args = parser.parse_args()
-    own, peers, models = (
-        json.loads(path.read_bytes()) for path in (args.json, args.peers, args.models)
+    report, portable, models = (
+        json.loads(path.read_bytes()) for path in (args.json, args.portable, args.models)
     )
-    fields = own_sections(own) | peer_sections(peers) | model_sections(models)
+    fields = sections(report) | model_sections(models) | {"portable": grid(portable["rows"])}
     template = Template((HERE / "performance.md.in").read_text())
     (DOCS / "performance.md").write_text(template.substitute(fields))
-    plots.draw_all(peers["rows"], DOCS / "plots")
+    plots.draw_all(report["rows"], DOCS / "plots")
 
 
 if __name__ == "__main__":
