@@ -23,9 +23,10 @@ def _scaled_mm(x: Any, weight: Any, bias: Any) -> Callable[[], Any]:
     return lambda: (product(out_dtype=bias.dtype), bias)
 
 
-def _deep_gemm(x: Any, weight: Any, bias: Any) -> Callable[[], Any]:
+def _deep_gemm(use_pdl: bool, x: Any, weight: Any, bias: Any) -> Callable[[], Any]:
     import deep_gemm
 
+    deep_gemm._C.set_pdl(use_pdl)  # until the next peer is prepared; the package does not export it
     scales = deep_gemm.get_mn_major_tma_aligned_tensor(x.scales)
     y = bias.new_empty(len(x), len(weight))
     operands = (fp8_codes(x), scales), (fp8_codes(weight), weight.scales), y
@@ -48,7 +49,13 @@ def peers_of(name: str, tokens: int, shape: tuple[int, int]) -> dict[str, Peer]:
     if name == "fp8 rows":
         return {"cuBLASLt": Peer(_scaled_mm, sum)}
     if name == "fp8 tiles":
-        return {"cuBLASLt": Peer(_scaled_mm, sum), "DeepGEMM": Peer(_deep_gemm, sum)}
+        peers = {
+            "DeepGEMM" + ", PDL" * use_pdl: Peer(partial(_deep_gemm, use_pdl), sum)
+            for use_pdl in (False, True)
+        }
+        if tokens > 1:  # it has no kernel for one
+            peers["cuBLASLt"] = Peer(_scaled_mm, sum)
+        return peers
     if name == "int8 rows":
         return {"cuBLASLt": Peer(_int_mm, _scaled_sums)} if tokens > 16 else {}  # it refuses fewer
     return humming_peer.peers(name, shape)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import cuquant as cq
 from bench.harness import Peer
 from bench.product_peers import REQUANTIZED, dense_weight, fp8_codes
+from cuquant.core.arrays import round_up
 
 WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
     "mxfp4": {"quant_method": "mxfp4"},
@@ -22,16 +23,18 @@ WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
     "fp8 tiles": {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
     "int8 rows": {"dtype": "uint8"},
 }
-PADDED_ROWS, PADDED_DEPTH = 256, 128  # the multiples to which vLLM pads
+# Multiples of rows and depth: none, those to which vLLM pads, and those of humming's widest tiles.
+PADDINGS = (1, 1), (256, 128), (512, 128)
 
 
 class Settings(NamedTuple):
     weight: str
     use_pdl: bool  # programmatic dependent launch
-    is_padded: bool
+    padding: tuple[int, int]
 
     def __str__(self) -> str:
-        return "humming" + ", PDL" * self.use_pdl + ", padded" * self.is_padded
+        rows, _ = self.padding
+        return "humming" + ", PDL" * self.use_pdl + f", padded to {rows}" * (rows > 1)
 
 
 def _layer(settings: Settings, x: Any, weight: cq.QuantizedArray, bias: Any) -> Any:
@@ -46,8 +49,8 @@ def _layer(settings: Settings, x: Any, weight: cq.QuantizedArray, bias: Any) -> 
         shape_k=depth,
         weight_config=dict(WEIGHT_CONFIGS[settings.weight]),
         input_config=inputs,
-        pad_n_to_multiple=PADDED_ROWS if settings.is_padded else 1,
-        pad_k_to_multiple=PADDED_DEPTH if settings.is_padded else 1,
+        pad_n_to_multiple=settings.padding[0],
+        pad_k_to_multiple=settings.padding[1],
         num_experts=experts[0] if experts else None,
         has_bias=True,
         torch_dtype=bias.dtype,
@@ -101,7 +104,8 @@ def peers(name: str, shape: tuple[int, ...]) -> dict[str, Peer]:
     if name not in WEIGHT_CONFIGS:
         return {}
     *experts, rows, depth = shape
-    paddings = (False, True) if rows % PADDED_ROWS or depth % PADDED_DEPTH else (False,)
+    by_shape = {(round_up(rows, n), round_up(depth, k)): (n, k) for n, k in reversed(PADDINGS)}
+    paddings = sorted(by_shape.values())
     prepare: Callable[..., Callable[[], Any]] = _experts if experts else _dense
     tolerance = 0.02 if name == "mxfp4" else REQUANTIZED
     return {
