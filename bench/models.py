@@ -29,7 +29,7 @@ import cuquant as cq
 import cuquant.nn
 
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS, TRAINING_TOKENS = 32, 128, 4096, 1024
-ROUNDS = 3
+ROUNDS, GENERATE_ROUNDS = 3, 5
 # Timed layers take turns with this many sets of weights, so that all the models fit on one card.
 # Even then, over twice the L2 is read before any weight comes round again.
 DISTINCT_LAYERS = 2
@@ -159,8 +159,12 @@ def generate(variant: Variant, job: Job) -> Figures:
     )
     first = seconds(call, 1)
     job.await_quiet()
-    with job.turn():
-        yield "tokens/s", NEW_TOKENS / seconds(call)
+    best = float("inf")
+    for _ in range(GENERATE_ROUNDS):
+        with job.turn():
+            best = min(best, seconds(call, 1))
+        time.sleep(len(VARIANTS) * best)  # the others' turns, since the host's speed drifts
+    yield "tokens/s", NEW_TOKENS / best
     yield "first call s", first
 
 
