@@ -67,13 +67,14 @@ def _with_quantized_inputs(case, experts=None):
     rows, outputs, depth = _draw_sizes(case, experts or 1)
     outputs = round_up(outputs, DEPTH_UNIT) if transpose else outputs
     weight = weights.draw(
-        (*[experts] * (experts is not None), outputs, depth), may_be_extreme=False
+        (*[experts] * (experts is not None), outputs, depth),
+        exponent=case.draws.among(0, case.draws.uniform(-12, 12)),
     )
     outputs, depth = (depth, outputs) if transpose else (outputs, depth)
     sizes = weight._replace(values=abs(weight.values))
     options = {"transpose": transpose, "dtype": dtype}
     if experts is None:
-        x, function, routing = inputs.draw((rows, depth), may_be_extreme=False), cq.linear, []
+        x, function, routing = inputs.draw((rows, depth)), cq.linear, []
         want, terms = (
             values @ (each.values if transpose else each.values.T)
             for values, each in ((x.values, weight), (abs(x.values), sizes))
@@ -81,7 +82,7 @@ def _with_quantized_inputs(case, experts=None):
     else:
         indices, is_real = _draw_routing(case, rows, experts)
         is_read = case.draws.among(is_real.any(axis=1), is_real)
-        x = inputs.draw((*is_read.shape, depth), may_be_extreme=False)
+        x = inputs.draw((*is_read.shape, depth))
         if x.packed.block in ("row", 128):
             x.packed.scales[...] = _nan_unless(is_read, x.packed.scales)
         function, routing = cq.moe_linear, [case.put(indices)]
@@ -125,7 +126,7 @@ def linear(case):
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
     rows, outputs, depth = _draw_sizes(case)
-    weight = weights.draw((outputs, depth))
+    weight = weights.draw((outputs, depth), extreme_for=dtype)
     matrix = weight.values if transpose else weight.values.T
     batch = draws.divisor(rows)
     leading = draws.among((rows,), (batch, rows // batch), () if rows == 1 else (rows,))
@@ -201,7 +202,7 @@ def moe_linear(case):
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
     pairs, outputs, depth = _draw_sizes(case, experts)
-    weight = weights.draw((experts, outputs, depth))
+    weight = weights.draw((experts, outputs, depth), extreme_for=dtype)
     outputs, depth = (depth, outputs) if transpose else (outputs, depth)
     indices, is_real = _draw_routing(case, pairs, experts)
     x = _draw_rows(case, is_real, depth, dtype, by_slot=case.draws.chance(0.5))
@@ -278,8 +279,8 @@ def moe(case):
     depth = min(depth, round_up(max(WEIGHT_BUDGETS) // max(experts * hidden, 1), DEPTH_UNIT))
     interleave = family.among(0, 0, 1, 1, 2, 4, 8, 16, 32, draws.divisor(hidden))
     options = draw_gate_options(draws, name)
-    gate_up = weights.draw((experts, 2 * hidden, depth), may_be_extreme=False)
-    down = weights.draw((experts, depth, hidden), may_be_extreme=False)
+    gate_up = weights.draw((experts, 2 * hidden, depth))
+    down = weights.draw((experts, depth, hidden))
     biases = [_draw_bias(case, (experts, width)) for width in (2 * hidden, depth)]
     indices, is_real = _draw_routing(case, pairs, experts)
     x = _draw_rows(case, is_real, depth, dtype, by_slot=False)

@@ -1,5 +1,6 @@
 """Random weights of any format, their exact values, and the bounds of products with them."""
 
+from functools import partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -44,22 +45,26 @@ class Weights:
         self._scheme = Scheme(format, block, row_scaled=row_scaled, symmetric=symmetric)
         self._scale_dtype = family.choice(DTYPES)
 
-    def draw(self, shape, may_be_extreme=True):
-        """Unless the scales are extreme, a product with unit values is of about unit size."""
+    def draw(self, shape, extreme_for=None, exponent=0):
+        """A product with unit values is about 2^exponent.
+
+        Given the dtype of x as `extreme_for`, scales may instead be any that it can meet.
+        """
         draws, format, scheme = self._case.draws, self._format, self._scheme
         specs = scheme.parts(shape, None, self._scale_dtype)
-        size = np.log2(4 / format.element.largest / np.sqrt(max(shape[-1], 1)))
+        size = exponent + np.log2(4 / format.element.largest / np.sqrt(max(shape[-1], 1)))
         spread, is_dyadic = 1.5, draws.chance(0.5)
-        if may_be_extreme and draws.chance(0.3):
+        if extreme_for is not None and draws.chance(0.3):
             size, spread = draws.among((draws.uniform(-60, 60), 1.5), (size, 12), (0, 140))
 
+        draw_scales = partial(_scales, draws, is_dyadic, extreme_for == BFLOAT16)
         tensor_scale = None
         if specs.tensor_scale:
             offset = draws.uniform(-4, 7)  # of the scales under it
-            tensor_scale = _scales(draws, specs.tensor_scale, size - offset, 1.5, is_dyadic)
+            tensor_scale = draw_scales(specs.tensor_scale, size - offset, 1.5)
             size = offset
         storage = getattr(ml_dtypes, format.scaling.byte_type or "", specs.scales.dtype)
-        scales = _scales(draws, specs.scales._replace(dtype=storage), size, spread, is_dyadic)
+        scales = draw_scales(specs.scales._replace(dtype=storage), size, spread)
         zero_points = specs.zero_points and draws.bits(*specs.zero_points) & UINT8.type(15)
         packed = cq.QuantizedArray(
             self._codes(specs.data),
@@ -99,14 +104,15 @@ class Weights:
         )
 
 
-def _scales(draws, spec, size, spread, is_dyadic):
-    """Within 2^spread of 2^size, as far as the dtype and bfloat16 reach. Rarely zero or NaN."""
+def _scales(draws, is_dyadic, meet_bfloat16, spec, size, spread):
+    """Within 2^spread of 2^size, as far as the dtype reaches. Rarely zero or NaN."""
     exponents = size + draws.numpy.uniform(-spread, spread, spec.shape)
     limits = ml_dtypes.finfo(spec.dtype)
     scales = np.exp2(np.rint(exponents) if is_dyadic else exponents)
-    largest = min(float(limits.max), LARGEST_SCALE)
-    scales = np.asarray(np.clip(scales, float(limits.smallest_subnormal), largest))
-    scales = np.where(scales < FLOAT32_TINY, scales.astype(BFLOAT16).astype(FLOAT64), scales)
+    scales = np.asarray(np.clip(scales, float(limits.smallest_subnormal), float(limits.max)))
+    if meet_bfloat16:
+        scales = np.asarray(np.minimum(scales, LARGEST_SCALE))
+        scales = np.where(scales < FLOAT32_TINY, scales.astype(BFLOAT16).astype(FLOAT64), scales)
     if draws.chance(0.1 if scales.size > 1 else 0.02):
         scales = draws.sprinkled(scales, np.nan, 0.0 if limits.min < 0 else np.nan)
     return scales.astype(spec.dtype)
