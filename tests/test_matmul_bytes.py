@@ -172,6 +172,20 @@ def test_mxfp4_is_exact_within_eleven_binades_of_its_largest_scale(kernels):
     assert (host(y) == exact_values(weight).T[:48]).all()
 
 
+@pytest.mark.parametrize("stride", [1, 16])
+def test_mxfp4_is_exact_on_either_side_of_its_usual_scales(kernels, stride):
+    """Bytes 116 to 127 count from a fixed scale. With `stride` 16, all rows of a warp are alike."""
+    tops = np.repeat([114, 116, 117, 126, 127, 128, 131, 20, 200, 119], stride)
+    below = np.repeat([[0, 0, 0, 0], [0, 1, 0, 1], [11, 0, 3, 2]], len(tops), axis=0)
+    scales = (np.tile(tops, 3)[:, None] - below).astype(UINT8)
+    data = np.random.default_rng(0).integers(0, 256, (len(scales), 64), UINT8)
+    weight = cq.QuantizedArray(data, scales, "mxfp4")
+    ones = np.eye(128, dtype=UINT8)[::3] * UINT8.type(0x38)
+    x = cq.QuantizedArray(ones, np.full((len(ones), 1), 4, FLOAT32), "fp8_e4m3", block=128)
+    y = cq.linear(kernels.put(x), kernels.put(weight), dtype=FLOAT32)
+    assert (host(y) == 4 * exact_values(weight).T[::3]).all()
+
+
 @pytest.mark.parametrize("depth", [2**17 - 32, 2**17 + 32])
 def test_int8_sums_never_wrap(gpu, depth):
     codes = np.full((32, depth), -128, np.int8)
@@ -187,6 +201,9 @@ def test_int8_sums_never_wrap(gpu, depth):
         ("mxfp4", FLOAT16, True),
         ("int4-zeros", FLOAT16, False),
         ("fp8-tiles", FLOAT16, False),
+        ("nvfp4", BFLOAT16, False),
+        ("nf4", BFLOAT16, False),
+        ("int4-16-zeros", FLOAT16, False),
     ],
     ids=str,
 )

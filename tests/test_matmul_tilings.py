@@ -88,6 +88,34 @@ def test_every_streamed_tiling(kernels, tiling):
             check_product(kernels, x, weight, dtype=FLOAT32)
 
 
+@pytest.mark.parametrize("tokens", [16, 48, 64])
+def test_every_split_of_the_depth(kernels, tokens):
+    """Blocks own unequal shares of the sums, and some of them none."""
+    if kernels.device.architecture != H100.architecture:
+        pytest.skip("needs sm_90")
+    tiling = max(t for t in tilings_for(kernels.device, "mxfp4") if t.tokens == tokens)
+    x, weight = normal((tokens - 1, 1504)), random_weight(40, 1504)
+    for splits in range(2, min(kernels.device.largest_cluster, 6) + 1):
+        with forced(replace(tiling, splits=splits)):
+            check_product(kernels, x, weight, normal(40), FLOAT32)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_nf4_gives_the_same_bits_from_either_table(kernels, transpose, dtype):
+    if kernels.device.architecture != H100.architecture:
+        pytest.skip("needs sm_90")
+    weight = packed_weight("nf4", 96, 160)
+    operands = kernels.put(normal((9, weight.shape[not transpose]), dtype)), kernels.put(weight)
+    tiling = min(t for t in tilings_for(kernels.device, "nf4", transpose) if t.tabled)
+    results = []
+    for tabled in (False, True):
+        with forced(replace(tiling, tabled=tabled)):
+            results.append(cq.linear(*operands, transpose=transpose, dtype=FLOAT32))
+    assert host(results[0]).all()
+    assert_same_bits(*results)
+
+
 def test_pairs_of_blocks_that_share_x(kernels):
     """An odd number of tiles along y's rows leaves the last block of a pair outside W."""
     if kernels.device.architecture != H100.architecture:

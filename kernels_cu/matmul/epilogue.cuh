@@ -1,10 +1,13 @@
 // What follows the sums of a product: an outer scale, bias, and the one rounding.
 // An epilogue has
-//   void store(row, output, outputs, values)    for a run of two or four outputs that starts in y
+//   void store(row, output, outputs, values, is_present)
+// for a run of two or four outputs. `is_present` says whether it starts in y. Only the store itself
+// depends on that: a branch round each run would keep the work on several from overlapping.
 #pragma once
 
 #include <activations/functions.cuh>
 #include <common/ptx/exact.cuh>
+#include <common/ptx/mma.cuh>
 #include <common/vector.cuh>
 
 // Whether an epilogue also has end_tile, which the tiled kernel calls after a tile's stores.
@@ -42,10 +45,13 @@ DEVICE float finished(float sum, float outer_scale, float bias) {
   return exact_add(W::Scale::kScalesSums ? exact_mul(sum, outer_scale) : sum, bias);
 }
 
+// The values are pinned, or the compiler would make them inside a branch on `is_present`.
 template <class Y, int kCount>
-DEVICE void store_run(Y* target, const float (&values)[kCount]) {
+DEVICE void store_run(Y* target, const float (&values)[kCount], bool is_present = true) {
   if constexpr (kCount == 1) {
-    *target = from_float<Y>(values[0]);
+    float value = values[0];
+    pin(value);
+    if (is_present) *target = from_float<Y>(value);
   } else {
     Words<kCount * sizeof(Y) / sizeof(u32)> words;
 #pragma unroll
@@ -56,7 +62,11 @@ DEVICE void store_run(Y* target, const float (&values)[kCount]) {
         words.word[i / 2] = pack_pair<Y>(values[i - 1], values[i]);
       }
     }
-    *reinterpret_cast<decltype(words)*>(target) = words;
+#pragma unroll
+    for (u32& word : words.word) {
+      pin(word);
+    }
+    if (is_present) *reinterpret_cast<decltype(words)*>(target) = words;
   }
 }
 
@@ -66,14 +76,15 @@ struct StoreProduct {
   Y* y;
 
   template <int kRun>
-  DEVICE void store(i64 row, int output, int outputs, const float (&values)[kRun]) const {
-    Y* target = y + row * outputs + output;
+  DEVICE void store(u32 row, int output, int outputs, const float (&values)[kRun],
+                    bool is_present = true) const {
+    Y* target = y + output + u64(row) * u32(outputs);
     if constexpr (kAligned) {
-      store_run(target, values);
+      store_run(target, values, is_present);
     } else {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        if (output + i < outputs) target[i] = from_float<Y>(values[i]);
+        if (is_present && output + i < outputs) target[i] = from_float<Y>(values[i]);
       }
     }
   }
@@ -86,13 +97,14 @@ struct StoreGated {
   Gating gate;
 
   template <int kRun>
-  DEVICE void store(i64 row, int output, int outputs, const float (&values)[kRun]) const {
+  DEVICE void store(u32 row, int output, int outputs, const float (&values)[kRun],
+                    bool is_present = true) const {
     float gated[kRun / 2];
 #pragma unroll
     for (int i = 0; i < kRun / 2; ++i) {
       const u32 sides = pack_pair<T>(values[2 * i], values[2 * i + 1]);
       gated[i] = gate(first_of_pair<T>(sides), second_of_pair<T>(sides));
     }
-    store_run(y + row * (outputs >> 1) + (output >> 1), gated);
+    store_run(y + (output >> 1) + u64(row) * u32(outputs >> 1), gated, is_present);
   }
 };

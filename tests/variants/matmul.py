@@ -72,13 +72,18 @@ CASES += [
     for architecture in [architectures[turn % len(architectures)]]
     for inputs, weight in [FAST_PAIRS[turn % len(FAST_PAIRS)]]
 ]
-# The swapped tilings come last.
+# The swapped tilings, which come last, and others that have few registers to spare.
 CASES += [
     {"architecture": HOPPER, "inputs": inputs, "weight": weight, "dtype": None, **setting}
     for inputs, weight, setting in [
         ("int8-row", "int8-row", {"transpose": False, "tiling": -1}),
         ("e5m2-row", "fp8-tiles", {"transpose": False, "tiling": -2}),
-        ("fp8-row", "fp8-row", {"transpose": False, "tiling": -3}),
+        ("fp8-128", "fp8-tiles", {"transpose": False, "tiling": -3}),
+        ("fp8-row", "fp8-row", {"transpose": False, "tiling": -4}),
+        ("fp8-128", "fp8-tiles", {"transpose": False, "tiling": -5}),
+        ("fp8-128", "fp8-tiles", {"shape": (1, 14336)}),
+        ("fp8-128", "mxfp4", {"shape": (256, 14336)}),
+        ("fp8-128", "mxfp4", {"shape": (4096, 4096)}),
         ("fp8-128", "fp8-tiles", {"tokens": 4096}),
     ]
 ]

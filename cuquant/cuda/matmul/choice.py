@@ -60,6 +60,9 @@ def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
         # Widening x for each few rows of bytes costs more than the tiled kernel's start.
         if problem.depth > 8192 or (problem.inputs and has_bytes):
             return
+        # The tiled kernel is also the faster at looking NF4 up.
+        if problem.weight.element is NF4 and device.architecture == HOPPER:
+            return
         if tiles == 4:
             yield tiling(warps=8, tiles=2, resident=2, staged=True)
         elif 4 < tiles <= 8 and not has_bytes:
@@ -69,6 +72,8 @@ def _streamed_tilings(device: Device, problem: Problem) -> Iterator[Streamed]:
     elif tiles <= 2 and problem.depth >= (2048 if tiles == 1 else 3584):
         is_short = tiles == 2 and problem.depth <= 4096 and not has_bytes
         yield tiling(warps=12 if is_short else 16, tiles=tiles, resident=1)
+    elif tokens == 4 and has_bytes and 4 < tiles <= 7 and problem.weight.is_in_squares:
+        yield tiling(warps=4, tiles=1, resident=7)
     elif tokens == 4 and (tiles <= 3 or has_bytes):
         yield tiling(warps=8, tiles=1, resident=4 if has_bytes else 3)
     elif tiles <= 4:
@@ -99,7 +104,7 @@ def _streamed_experts(device: Device, problem: Problem, experts: int) -> Streame
     elif device.architecture == HOPPER and _needs_few_registers(problem):
         tiling = Streamed(tokens=4, warps=4, tiles=1, resident=6)
     else:
-        tiling = Streamed(tokens=4, warps=8, tiles=2, resident=2)
+        tiling = Streamed(tokens=4, warps=4, tiles=2, resident=3)
     return _first_that_fits(device, problem, [tiling])
 
 
@@ -165,6 +170,7 @@ def expert_candidates(device: Device, problem: Problem) -> list[Tiled]:
         for tiling in candidates(device, problem)
         if problem.transpose
         or device.architecture != HOPPER
+        or (tiling.swapped and tiling.group_tiles == 2)
         or (tiling.tiles == 1 and (tiling.groups <= 2 or tiling.tokens <= 128))
     ]
 

@@ -16,28 +16,28 @@ class Rates(NamedTuple):
     rates, to rank their tilings.
     """
 
-    product: float = 0.585  # for each token of a warpgroup's tile, on the tensor cores
-    decoding: float = 7.12  # for each instruction that a pair of weights takes, in such a tile
-    reordering: float = 0.497  # for each token
-    scale: float = 0.163  # for each byte of scales and zero points that the loader converts
-    step: float = 17.8  # that a warpgroup cannot overlap with its own next step
-    step_decoding: float = 7.71  # and more for each instruction
-    step_token: float = 0.216  # and for each token
-    byte_product: float = 0.346  # `product`, `step` and `step_token` for 8-bit inputs
-    byte_step: float = 23.4
-    byte_step_token: float = 0.249
-    group_scales: float = 0.0847  # more for each token, if it has a scale for every stage
-    swapped_product: float = 0.324  # `product`, `step` and `step_token` with tokens as the rows
+    product: float = 0.576  # for each token of a warpgroup's tile, on the tensor cores
+    decoding: float = 7.28  # for each instruction that a pair of weights takes, in such a tile
+    reordering: float = 0.496  # for each token
+    scale: float = 0.152  # for each byte of scales and zero points that the loader converts
+    step: float = 16.1  # that a warpgroup cannot overlap with its own next step
+    step_decoding: float = 6.12  # and more for each instruction
+    step_token: float = 0.221  # and for each token
+    byte_product: float = 0.338  # `product`, `step` and `step_token` for 8-bit inputs
+    byte_step: float = 18.7
+    byte_step_token: float = 0.227
+    group_scales: float = 0.109  # more for each token, if it has a scale for every stage
+    swapped_product: float = 0.328  # `product`, `step` and `step_token` with tokens as the rows
     swapped_step: float = 1.95
     swapped_step_token: float = 0.0177
     # As `product` and `decoding`, but for the mean multiprocessor, since all share one power limit.
-    product_power: float = 0.376
-    decoding_power: float = 5.95
+    product_power: float = 0.367
+    decoding_power: float = 6.28
     weight_megabyte: float = 349.0  # from memory
-    cached_megabyte: float = 65.0  # of x and weights, from L2
-    tile: float = 2300.0  # to start and finish one
-    split: float = 952.0  # for a cluster to add up its sums
-    split_result: float = 0.1  # and more for each value
+    cached_megabyte: float = 65.4  # of x and weights, from L2
+    tile: float = 2600.0  # to start and finish one
+    split: float = 288.0  # for a cluster to add up its sums
+    split_result: float = 0.11  # and more for each value
     crowding: float = 1.07  # a factor: see `estimate`
 
 
@@ -70,7 +70,7 @@ def _overlapped(*times: float) -> float:
 
 def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
     """One step of each of `blocks` that share a multiprocessor."""
-    weight, tiles = problem.weight, tiling.groups * tiling.tiles
+    weight, tiles = problem.weight, tiling.group_tiles
     instructions = _instructions(problem, tiling)
     scale_bytes = tiling.outputs * STEP_DEPTH * (weight.bytes_per_value - weight.element.bits / 8)
     issuing = (
@@ -86,7 +86,8 @@ def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
         product += problem.inputs.has_groups * rates.group_scales
     else:
         product, step, step_token = rates.product, rates.step, rates.step_token
-    alone = step + tiling.tiles * (instructions * rates.step_decoding + tiling.tokens * step_token)
+    per_tile = instructions * rates.step_decoding + tiling.tokens * step_token
+    alone = step + tiles / tiling.groups * per_tile
     return _overlapped(blocks * tiles * tiling.tokens * product, blocks * issuing, alone)
 
 
@@ -115,7 +116,7 @@ def estimate(device: Device, problem: Problem, tiling: Tiled, rates: Rates) -> f
 
     energy = tiling.tokens * problem.input_bytes / 2 * rates.product_power
     energy += _instructions(problem, tiling) * rates.decoding_power
-    powering = all_blocks * steps * tiling.groups * tiling.tiles * energy / device.multiprocessors
+    powering = all_blocks * steps * tiling.group_tiles * energy / device.multiprocessors
     finishing = ceil_div(blocks, tiling.resident) * rates.tile
     adding = rates.split + tiling.tokens * tiling.outputs * rates.split_result
     return _overlapped(working, powering, *moving) + finishing + (tiling.splits > 1) * adding

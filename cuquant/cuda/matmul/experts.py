@@ -38,6 +38,8 @@ from cuquant.cuda.plan import WARP, Kernel, Plan, kernel
 _SUMMED_SLOTS = 8  # the most that down_and_sum takes
 _EVEN_TURNS = 4
 _TILE_WORDS = 4  # of a TokenTile
+_PIECE_BYTES = 8192  # FirstWeights in experts/sort.cu
+_PREFETCHED_PIECES = 24  # for each multiprocessor, which makes half an H100's L2
 
 
 class _Router:
@@ -85,7 +87,7 @@ class _Router:
             tiling = self._choose(problem)
             if isinstance(tiling, Tiled):
                 mover = movers.quantizing(plan, recipe, x, self._pairs)
-                return self._sort(mover, self._slots, tiling.tokens)
+                return self._sort(mover, self._slots, tiling.tokens, weights)
         return quantized(plan, recipe, x)
 
     def tiling_for_groups(self, x: Input, weights: Weights) -> Tiled | None:
@@ -107,7 +109,7 @@ class _Router:
             return self._stream(problem, tiling, x, slots, weights, epilogue)
         if not self.has_sorted:
             mover = movers.copying(self._plan, in_whole_vectors(self._plan, x), self._pairs)
-            x = self._sort(mover, slots, tiling.tokens)
+            x = self._sort(mover, slots, tiling.tokens, weights)
         source = struct(
             "SortedTokens",
             order=self._order if is_last else None,
@@ -146,7 +148,7 @@ class _Router:
             epilogue,
         )
 
-    def _sort(self, mover: movers.Mover, slots: int, width: int) -> Input:
+    def _sort(self, mover: movers.Mover, slots: int, width: int, weights: Weights) -> Input:
         plan, pairs = self._plan, self._pairs
         # At worst every expert, and the skipped pairs, end on a tile of one.
         ragged = min(self._experts + 1, pairs)
@@ -165,8 +167,18 @@ class _Router:
             divider(slots),
             np.int32(per_block),
             struct("Routes", **lists, width=np.int32(width)),
+            self._first_weights(weights, width),
         )
         return mover.rows
+
+    def _first_weights(self, weights: Weights, width: int) -> Struct:
+        """To prefetch: only where the product waits for memory, and needs nearly every expert."""
+        is_memory_bound = weights.format.element.bits == 8 and width <= 64
+        pieces = 0
+        if is_memory_bound and self._pairs >= 4 * self._experts:
+            most = _PREFETCHED_PIECES * self._plan.device.multiprocessors
+            pieces = min(weights.data.size // _PIECE_BYTES, most)
+        return struct("FirstWeights", codes=weights.data, pieces=np.int32(pieces))
 
 
 def moe_linear(

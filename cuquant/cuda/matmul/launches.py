@@ -84,7 +84,9 @@ def multiply_tiles(
     if tiling.splits == 1:
         clusters = min(clusters, plan.device.multiprocessors * tiling.resident // tiling.sharers)
     cluster, is_hopper = tiling.splits * tiling.sharers, plan.device.architecture == HOPPER
-    x_boxes, code_boxes = _boxes(tiling, values_of(x), weights) if is_hopper else (None, None)
+    x_boxes, rest_boxes, code_boxes = (
+        _boxes(tiling, values_of(x), weights) if is_hopper else 3 * [None]
+    )
     plan.launch(
         with_own_instructions(plan, tiled),
         (cluster, clusters),
@@ -94,6 +96,7 @@ def multiply_tiles(
             inputs,
             weight,
             x_map=tensor_map(values_of(x), x_boxes),
+            x_rest_map=tensor_map(values_of(x), rest_boxes),
             codes_map=tensor_map(weights.data, code_boxes),
             x=inputs,
             weight=weight,
@@ -133,7 +136,8 @@ def _tiling_type(problem: Problem, tiling: Tiled, inputs: Struct, weight: Struct
     return instance("Tiling", mma, inputs, weight, *tile, *ring, *rest)
 
 
-def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
+def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes, Boxes]:
+    """Of x, of the tokens after its last whole box, and of the codes."""
     rows, values = tiling.piece(weights.transpose)
     tokens, depth = matrix_of(x)
     of_x = Boxes(
@@ -144,7 +148,7 @@ def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
         box_rows=tiling.box_tokens,
         box_columns=_SLAB_BYTES // x.dtype.itemsize,
     )
-    return of_x, Boxes(
+    of_codes = Boxes(
         item_bytes=1,
         layers=weights.experts or 1,
         rows=weights.rows,
@@ -153,6 +157,7 @@ def _boxes(tiling: Tiled, x: Buffer, weights: Weights) -> tuple[Boxes, Boxes]:
         box_columns=values * weights.format.element.bits // 8,
         halves_in_turn=weights.halves_in_turn,
     )
+    return of_x, of_x._replace(box_rows=tokens % of_x.box_rows or of_x.box_rows), of_codes
 
 
 def in_whole_vectors(plan: Plan, x: Input) -> Input:

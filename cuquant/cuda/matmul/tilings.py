@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cuquant.core.arrays import FLOAT16, ceil_div, round_up
-from cuquant.core.formats import NF4
+from cuquant.core.formats import E2M1, NF4
 from cuquant.cuda.matmul.problem import Problem
-from cuquant.cuda.plan import Device
+from cuquant.cuda.plan import WARP, Device
 
 HOPPER = 90
 TILE_ROWS = 16  # of one warp's MMA
@@ -14,7 +14,7 @@ STEP_DEPTH = 32
 GROUP_WARPS = 4
 TABLE_BYTES = 32 * 1024
 _E4M3_TABLES_BYTES = 1024  # with the padding that aligns what follows
-_BARRIER_BYTES = 24  # of a stage
+_BARRIER_BYTES = 8
 _MOST_SPLITS = 6
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MOST_STATIC_BYTES = 48 * 1024
@@ -66,7 +66,7 @@ class Tiled:
 
     tokens: int
     groups: int  # warpgroups that multiply
-    tiles: int = 1  # for each of their warps
+    tiles: int = 1  # for each of their warps; if swapped, in all
     steps: int = 4  # in a stage
     stages: int = 8
     resident: int = 1
@@ -78,7 +78,12 @@ class Tiled:
 
     @property
     def outputs(self) -> int:
-        return self.groups * GROUP_WARPS * self.tiles * TILE_ROWS
+        return (1 if self.swapped else self.groups * GROUP_WARPS) * self.tiles * TILE_ROWS
+
+    @property
+    def group_tiles(self) -> float:
+        """The outputs, in units of a warpgroup's 64."""
+        return self.outputs / (GROUP_WARPS * TILE_ROWS)
 
     @property
     def depth(self) -> int:
@@ -108,7 +113,7 @@ class Tiled:
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Tiling::Shared`."""
-        others = self.stages * (self._scales_bytes(problem) + _BARRIER_BYTES)
+        others = self.stages * (self._scales_bytes(problem) + 3 * _BARRIER_BYTES) + _BARRIER_BYTES
         return round_up(self.ring_bytes(problem) + others, 1024)
 
 
@@ -131,7 +136,13 @@ HOPPER_FORWARD = (
     Tiled(tokens=192, groups=3, steps=2),
     Tiled(tokens=256, groups=2, steps=2),
 )
-HOPPER_SWAPPED = tuple(Tiled(tokens=tokens, groups=2, swapped=True) for tokens in (64, 128, 256))
+HOPPER_SWAPPED = (
+    Tiled(tokens=64, groups=1, tiles=2, stages=9, resident=2, swapped=True),
+    Tiled(tokens=64, groups=2, tiles=8, swapped=True),
+    Tiled(tokens=128, groups=2, tiles=4, swapped=True),
+    Tiled(tokens=128, groups=2, tiles=8, swapped=True),
+    Tiled(tokens=256, groups=2, tiles=8, swapped=True),
+)
 PORTABLE_FORWARD = (
     Tiled(tokens=16, groups=1, resident=2),
     Tiled(tokens=32, groups=1, resident=2),
@@ -165,14 +176,18 @@ PORTABLE_TRANSPOSED = {
 def _adapted(device: Device, problem: Problem, tiling: Tiled) -> Tiled:
     """In the form that the operands allow, with as many of its stages as there is room for."""
     if problem.inputs:
-        tiling = replace(tiling, tiles=1, steps=4, reorders=False)
+        tiles = tiling.tiles if tiling.swapped else 1
+        tiling = replace(tiling, tiles=tiles, steps=4, reorders=False)
     elif problem.weight.element.bits == 8:
         tiling = replace(tiling, tiles=1, reorders=False)
     elif problem.invariant:
         tiling = replace(tiling, reorders=False)
-    # Wider tiles hide NF4's logic instructions, and have no bandwidth to spare in shared memory.
-    if problem.weight.element is NF4 and tiling.reorders and tiling.resident == 1:
-        tiling = replace(tiling, tabled=True)
+        if tiling.resident > 2:
+            # With no split, lone warpgroups go the whole depth, which is quicker in long stages.
+            tiling = replace(tiling, steps=8, resident=1)
+    # The table takes no fewer instructions for a reordered x. Other GPUs have no room for it.
+    if problem.weight.element is NF4 and device.architecture == HOPPER and tiling.resident <= 2:
+        tiling = replace(tiling, tabled=True, reorders=False)
     room = _room(device, tiling.resident) - tiling.tabled * TABLE_BYTES
     room -= _E4M3_TABLES_BYTES * bool(problem.inputs and problem.weight.element.bits == 4)
     while tiling.shared_bytes(problem) > room:
@@ -189,9 +204,8 @@ def _has_registers(is_hopper: bool, problem: Problem, tiling: Tiled) -> bool:
             return tiling.tokens <= 64
         if problem.inputs.has_groups and problem.experts is not None:
             return tiling.tokens <= (128 if is_hopper else 32)
-        return tiling.tokens <= 192 or not (
-            problem.inputs.has_groups and problem.weight.scales_rows
-        )
+        has_two_scales = problem.inputs.has_groups and problem.weight.scales_rows
+        return tiling.tokens <= 192 or not has_two_scales or problem.weight.element is E2M1
     if tiling.groups < 3:
         return True
     has_float_scales = problem.weight.span and problem.weight.scale_bytes > 1
@@ -220,8 +234,9 @@ def tile_count(problem: Problem, tiling: Tiled) -> int:
 
 
 def can_split(device: Device, problem: Problem, tiling: Tiled) -> bool:
-    """The blocks of a split add their sums through the memory of their stages."""
-    has_room = tiling.ring_bytes(problem) >= 4 * tiling.tokens * tiling.outputs
+    """The blocks of a split add their sums where their stages were: see tiled/split_sums.cuh."""
+    spare_sums = (_MOST_SPLITS - 1) * 4 * tiling.groups * GROUP_WARPS * WARP
+    has_room = tiling.ring_bytes(problem) >= 4 * (tiling.tokens * tiling.outputs + spare_sums)
     return (
         device.architecture == HOPPER
         and problem.experts is None

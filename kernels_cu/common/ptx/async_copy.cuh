@@ -100,8 +100,21 @@ struct alignas(64) TensorMap {
   }
 };
 
-// Keeps the barrier's phase from ending until boxes of this many bytes have landed.
-DEVICE void expect_boxes(Barrier& barrier, u32 bytes) {
+// From sm_90: writes to `target` in another block of the cluster, and ends on its `barrier`.
+DEVICE void send_to_block(Words<4>& target, Words<4> words, int rank, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 to, on;\n"
+      "mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 on, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [to], {%3, %4, %5, %6}, [on]; }"
+      :
+      : "r"(shared_address(&target)), "r"(shared_address(&barrier)), "r"(rank), "r"(words.word[0]),
+        "r"(words.word[1]), "r"(words.word[2]), "r"(words.word[3])
+      : "memory");
+}
+
+// Keeps the barrier's phase from ending until this many bytes have landed, as boxes or sent.
+DEVICE void expect_bytes(Barrier& barrier, u32 bytes) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;"
                :
                : "r"(shared_address(&barrier)), "r"(bytes)

@@ -54,6 +54,17 @@ struct Barrier {
         : "r"(shared_address(this)), "r"(parity)
         : "memory");
   }
+
+  // From sm_90: waits for the first phase, and for what other blocks have sent with it.
+  DEVICE void wait_for_cluster() {
+    asm volatile(
+        "{ .reg .pred ended; AGAIN:\n"
+        "mbarrier.try_wait.parity.acquire.cluster.shared.b64 ended, [%0], 0;\n"
+        "@!ended bra AGAIN; }"
+        :
+        : "r"(shared_address(this))
+        : "memory");
+  }
 };
 
 // Before a barrier of the cluster: publishes this block's shared memory, and is far cheaper than

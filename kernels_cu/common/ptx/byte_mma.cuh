@@ -61,6 +61,7 @@ DEVICE void byte_wgmma(Sum (&sums)[kOctets][4], const u32 (&a)[4], u64 b) {
 template <int kA, int kB, bool kAdds, class Sum, int kOctets>
 DEVICE void shared_byte_wgmma(Sum (&sums)[kOctets][4], u64 a, u64 b) {
   // clang-format off
+  BYTE_WGMMA_WITH(32, "%16, %17, %18", "l"(a))
   BYTE_WGMMA_WITH(64, "%32, %33, %34", "l"(a))
   BYTE_WGMMA_WITH(128, "%64, %65, %66", "l"(a))
   static_assert(kOctets < 0, "no wgmma of this width");

@@ -61,21 +61,35 @@ struct Routes {
   }
 };
 
-// The pairs before `start` and the others are counted apart, in one pass.
-// kBatch loads are in flight.
+// The start of the weights that the product will read. Memory would be idle during the sort, which
+// can bring them into L2 meanwhile.
+struct FirstWeights {
+  static constexpr int kPieceBytes = 8192;
+
+  const u8* codes;
+  int pieces;
+
+  DEVICE void prefetch() const {
+    const int piece = (kSortThreads - 1 - threadIdx.x) * gridDim.x + blockIdx.x;
+    if (piece < pieces) prefetch_to_l2(codes + piece * kPieceBytes, kPieceBytes);
+  }
+};
+
+// Counts each expert's pairs, those before `start` in `early` and the others in `late`. A thread
+// has the loads for kBatch pairs in flight.
 template <int kBatch>
 DEVICE void count_pairs(int* early, int* late, const Indices& indices, int start) {
   for (int first = threadIdx.x; first < indices.pairs; first += kBatch * kSortThreads) {
     int experts[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int pair = first + i * kSortThreads;
-      experts[i] = pair < indices.pairs ? indices.expert_of(pair) : -1;
+      experts[i] = indices.expert_of(min(first + i * kSortThreads, indices.pairs - 1));
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      int* counts = first + i * kSortThreads < start ? early : late;
-      if (experts[i] >= 0) atomicAdd(&counts[experts[i]], 1);
+      const int pair = first + i * kSortThreads;
+      int* counts = pair < start ? early : late;
+      if (pair < indices.pairs) atomicAdd(&counts[experts[i]], 1);
     }
   }
 }
@@ -84,7 +98,7 @@ DEVICE void count_pairs(int* early, int* late, const Indices& indices, int start
 template <class Mover>
 __global__ void __launch_bounds__(kSortThreads)
     sort_rows(const __grid_constant__ Mover mover, Indices indices, Divider slots, int slice,
-              Routes routes) {
+              Routes routes, FirstWeights first_weights) {
   __shared__ int positions[kSortThreads];
   __shared__ int early[kMostExperts + 1];  // pairs before this slice; then the next free position
   __shared__ int late[kMostExperts + 1];
@@ -105,6 +119,7 @@ __global__ void __launch_bounds__(kSortThreads)
     count_pairs<8>(early, late, indices, start);
   }
   __syncthreads();
+  first_weights.prefetch();
 
   // A small sort takes as long as its instructions, so warps that have no expert sit the sums out.
   const bool has_experts = warp * kWarp <= indices.experts;

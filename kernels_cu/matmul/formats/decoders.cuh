@@ -101,6 +101,14 @@ struct Decoder<Int4, T> : FourApart {
   }
 };
 
+// `columns` for a decoder whose pairs are bytes: the two codes of a column go into one byte first.
+template <class Codes>
+DEVICE Words<4> columns_by_bytes(u32 codes) {
+  const u32 swapped = select_bits(0x0000FFFF, codes >> 12, codes << 12);
+  const Words<4> pairs = Codes::octet({select_bits(0xF0F00F0F, codes, swapped)});
+  return {pairs.word[0], pairs.word[2], pairs.word[1], pairs.word[3]};
+}
+
 // A table in registers. Four codes are the selector of a byte permutation, which reaches eight
 // bytes: so the low and the high bytes of the values are looked up apart, in each half of the
 // table.
@@ -139,11 +147,7 @@ struct Decoder<NF4, T> {
 
   DEVICE static Words<4> in_order(Words<4> x) { return x; }
 
-  DEVICE static Words<4> columns(u32 codes) {
-    const u32 swapped = select_bits(0x0000FFFF, codes >> 12, codes << 12);
-    const Words<4> pairs = octet({select_bits(0xF0F00F0F, codes, swapped)});
-    return {pairs.word[0], pairs.word[2], pairs.word[1], pairs.word[3]};
-  }
+  DEVICE static Words<4> columns(u32 codes) { return columns_by_bytes<Decoder>(codes); }
 
   DEVICE static Words<2> bytes(u32 first, u32 second, int index) {
     return four(__byte_perm(first, second, same_byte_of_each(0x0040, index)), 0);
@@ -151,7 +155,7 @@ struct Decoder<NF4, T> {
 };
 
 // The same from a table of all 256 pairs in shared memory, for a third of the logic instructions.
-// Each lane has a copy in a bank of its own, which makes 32 KiB. Only `octet` uses it.
+// Each lane has a copy in a bank of its own, which makes 32 KiB.
 struct TabledNF4;
 
 template <class T>
@@ -179,14 +183,27 @@ struct Decoder<TabledNF4, T> : Decoder<NF4, T> {
     }
   }
 
+  DEVICE static u32 pair_at(u32 offset) {
+    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(table()) + offset);
+  }
+
   DEVICE static Words<4> octet(Words<1> codes) {
     const auto pair = [&](int byte) {
       const u32 word = codes.word[0];
       const u32 moved = byte ? word >> (8 * byte - kEntryShift) : word << kEntryShift;
-      const u32 offset = select_bits(0xFF << kEntryShift, moved, lane_index() * sizeof(u32));
-      return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(table()) + offset);
+      return pair_at(select_bits(0xFF << kEntryShift, moved, lane_index() * sizeof(u32)));
     };
     return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+  DEVICE static Words<4> columns(u32 codes) { return columns_by_bytes<Decoder>(codes); }
+
+  DEVICE static Words<2> bytes(u32 first, u32 second, int index) {
+    const auto pair = [&](u32 word) {
+      const u32 entry = __byte_perm(word, 0, 0x4440 + index);
+      return pair_at((entry << kEntryShift) + lane_index() * sizeof(u32));
+    };
+    return {pair(first), pair(second)};
   }
 };
 

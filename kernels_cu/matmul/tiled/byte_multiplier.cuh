@@ -76,7 +76,7 @@ struct ByteMultiplier {
   using StageScales = typename C::StageScales;
   using Reading = ByteReader<C>;
   using Operands = u32[C::kSteps][4];
-  static constexpr bool kPromotes = kSame<Sum, float>;
+  static constexpr bool kPromotes = C::kPromotes;
   static constexpr int kOctets = C::kTokens / kOctet;
   static constexpr int kWidestPass = 128;
   static constexpr int kWidestPromoted = 64;
@@ -86,22 +86,32 @@ struct ByteMultiplier {
   Sum sums[kOctets][4] = {};
 
   // Adds the products of eight tokens over a stage.
-  DEVICE void promote(int octet, const Sum (&products)[4], const StageScales& scales,
+  DEVICE void promote(int octet, const Sum (&products)[4], TokenScales of_tokens,
                       const RowScale (&rows)[2]) {
-    float of_tokens[2];
-    if constexpr (Input::kHasGroups) scales.read_tokens(of_tokens, octet);
+    constexpr bool kByRows = StageScales::kHasRows && !StageScales::kHasUsualRows;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float& sum = sums[octet][i];
-      if constexpr (Input::kHasGroups && StageScales::kHasRows) {
-        sum = exact_fma(products[i], exact_mul(of_tokens[i % 2], rows[i / 2].scale), sum);
+      if constexpr (Input::kHasGroups && kByRows) {
+        sum = exact_fma(products[i], exact_mul(of_tokens.two[i % 2], rows[i / 2].scale), sum);
       } else if constexpr (Input::kHasGroups) {
-        sum = exact_fma(products[i], of_tokens[i % 2], sum);
-      } else if constexpr (StageScales::kHasRows) {
+        sum = exact_fma(products[i], of_tokens.two[i % 2], sum);
+      } else if constexpr (kByRows) {
         sum = exact_fma(products[i], rows[i / 2].scale, sum);
       } else {
         sum = exact_add(products[i], sum);
       }
+    }
+  }
+
+  DEVICE static TokenScales group_scales(const Walk<C>& walk, int octet) {
+    return Input::kHasGroups ? walk.scales().of_tokens(octet) : TokenScales{};
+  }
+
+  DEVICE void read_rows(RowScale (&rows)[2], const Walk<C>& walk) const {
+    if constexpr (StageScales::kHasRows) {
+      rows[0] = walk.scales().rows[reader.first_row];
+      rows[1] = walk.scales().rows[reader.first_row ^ 1];
     }
   }
 
@@ -117,11 +127,19 @@ struct ByteMultiplier {
     }
   }
 
-  template <int kPasses, int kPassOctets>
-  DEVICE void start_pass(Sum (&products)[kPassOctets][4], const Operands& weights,
+  // A width of tokens, cut into equal passes of up to kWidest.
+  template <int kWidth, int kWidest>
+  struct Passes {
+    static constexpr int kCount = (kWidth + kWidest - 1) / kWidest;
+    static constexpr int kOctets = kWidth / kOctet / kCount;
+    using Products = Sum[kOctets][4];
+  };
+
+  template <class P>
+  DEVICE void start_pass(typename P::Products& products, const Operands& weights,
                          const Walk<C>& walk, int pass) const {
     const Turns<C> turns{reader.warp};
-    constexpr int kPassChunks = kPassOctets * kOctet * kSlabBytes / kChunkBytes;
+    constexpr int kPassChunks = P::kOctets * kOctet * kSlabBytes / kChunkBytes;
     const u64 x = describe_matrix(walk.stage().x) + pass * kPassChunks;
     if (pass == 0) turns.await();
     wgmma_fence();
@@ -130,7 +148,7 @@ struct ByteMultiplier {
     for (int step = 1; step < C::kSteps; ++step) {
       M::template start<true>(products, weights[step], x + 2 * step);
     }
-    if (pass == kPasses - 1) turns.hand_over();
+    if (pass == P::kCount - 1) turns.hand_over();
     wgmma_commit();
   }
 
@@ -142,40 +160,67 @@ struct ByteMultiplier {
     }
   }
 
+  template <int kCount>
+  DEVICE void apply_row_scales(Sum (&products)[kCount][4], const Walk<C>& walk) const {
+    RowScale rows[2];  // read again, so that they take no registers meanwhile
+    read_rows(rows, walk);
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      products[i / 4][i % 4] = exact_mul(products[i / 4][i % 4], rows[i / 2 % 2].scale);
+    }
+    pin_all(products);
+  }
+
+  // Waits for a pass. Usual rows leave registers to read its first tokens' scales meanwhile.
+  template <class P>
+  DEVICE void promote_pass(typename P::Products& products, const Walk<C>& walk, int pass,
+                           const RowScale (&rows)[2], bool has_unusual_rows) {
+    constexpr int kMostEarly = 4, kEarlyOctets = StageScales::kHasUsualRows ? kMostEarly : 0;
+    const int first = pass * P::kOctets;
+    TokenScales early[kMostEarly];
+#pragma unroll
+    for (int i = 0; i < kEarlyOctets && i < P::kOctets; ++i) {
+      early[i] = group_scales(walk, first + i);
+    }
+    if (pass + 1 < P::kCount) {
+      wgmma_wait<1>();
+    } else {
+      wgmma_wait<0>();
+    }
+    pin_all(products);
+    if (has_unusual_rows) apply_row_scales(products, walk);
+#pragma unroll
+    for (int i = 0; i < P::kOctets; ++i) {
+      promote(first + i, products[i], i < kEarlyOctets ? early[i] : group_scales(walk, first + i),
+              rows);
+    }
+    pin_all(reinterpret_cast<typename P::Products&>(sums[first]));
+  }
+
   // Each pass is promoted while the next is multiplied.
   template <int kWidth>
   DEVICE void add_promoted(const Operands& weights, const Walk<C>& walk,
                            const RowScale (&rows)[2]) {
-    constexpr int kPasses = (kWidth + kWidestPromoted - 1) / kWidestPromoted;
-    constexpr int kPassOctets = kWidth / kOctet / kPasses;
-    using Products = Sum[kPassOctets][4];
-    Products products[2];
-    start_pass<kPasses>(products[0], weights, walk, 0);
+    using P = Passes<kWidth, kWidestPromoted>;
+    const bool has_unusual_rows =
+        StageScales::kHasUsualRows &&
+        !__all_sync(kAllLanes, (rows[0].scale == 1.0f) & (rows[1].scale == 1.0f));
+    typename P::Products products[2];
+    start_pass<P>(products[0], weights, walk, 0);
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass + 1 < kPasses) {
-        start_pass<kPasses>(products[(pass + 1) % 2], weights, walk, pass + 1);
-        wgmma_wait<1>();
-      } else {
-        wgmma_wait<0>();
-      }
-      pin_all(products[pass % 2]);
-#pragma unroll
-      for (int octet = 0; octet < kPassOctets; ++octet) {
-        promote(pass * kPassOctets + octet, products[pass % 2][octet], walk.scales(), rows);
-      }
-      pin_all(reinterpret_cast<Products&>(sums[pass * kPassOctets]));
+    for (int pass = 0; pass < P::kCount; ++pass) {
+      if (pass + 1 < P::kCount) start_pass<P>(products[(pass + 1) % 2], weights, walk, pass + 1);
+      promote_pass<P>(products[pass % 2], walk, pass, rows, has_unusual_rows);
     }
   }
 
   template <int kWidth>
   DEVICE void add_integers(const Operands& weights, const Walk<C>& walk) {
-    constexpr int kPasses = (kWidth + kWidestPass - 1) / kWidestPass;
-    constexpr int kPassOctets = kWidth / kOctet / kPasses;
+    using P = Passes<kWidth, kWidestPass>;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      start_pass<kPasses>(reinterpret_cast<Sum(&)[kPassOctets][4]>(sums[pass * kPassOctets]),
-                          weights, walk, pass);
+    for (int pass = 0; pass < P::kCount; ++pass) {
+      start_pass<P>(reinterpret_cast<typename P::Products&>(sums[pass * P::kOctets]), weights, walk,
+                    pass);
     }
     wgmma_wait<0>();
     pin_all(sums);
@@ -192,7 +237,9 @@ struct ByteMultiplier {
         M::add(kPromotes ? products : sums[octet], weights[2 * half], {x.word[0], x.word[1]});
         M::add(kPromotes ? products : sums[octet], weights[2 * half + 1], {x.word[2], x.word[3]});
       }
-      if constexpr (kPromotes) promote(octet, products, walk.scales(), rows);
+      if constexpr (StageScales::kHasUsualRows)
+        apply_row_scales(reinterpret_cast<Sum(&)[1][4]>(products), walk);
+      if constexpr (kPromotes) promote(octet, products, group_scales(walk, octet), rows);
     }
   }
 
@@ -208,10 +255,7 @@ struct ByteMultiplier {
       walk.release();
       walk.await_stage();
       RowScale rows[2];
-      if constexpr (StageScales::kHasRows) {
-        rows[0] = walk.scales().rows[reader.first_row];
-        rows[1] = walk.scales().rows[reader.first_row ^ 1];
-      }
+      read_rows(rows, walk);
       Operands weights;
       read_weights(weights, walk, rows);
       if constexpr (!kHopper) {
@@ -227,11 +271,10 @@ struct ByteMultiplier {
   DEVICE void apply_token_scales(const StageScales& scales) {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
-      float of_tokens[2];
-      scales.read_tokens(of_tokens, octet);
+      const TokenScales of_tokens = scales.of_tokens(octet);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scaled = exact_mul(float(sums[octet][i]), of_tokens[i % 2]);
+        const float scaled = exact_mul(float(sums[octet][i]), of_tokens.two[i % 2]);
         put_float(sums[octet][i], scaled);
       }
     }

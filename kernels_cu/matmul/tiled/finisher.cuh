@@ -2,10 +2,10 @@
 // holds a run of outputs for a quarter of the tokens, as readers.cuh lays them out.
 #pragma once
 
-#include <common/ptx/cluster.cuh>
 #include <matmul/epilogue.cuh>
 #include <matmul/tiled/byte_multiplier.cuh>
 #include <matmul/tiled/multiplier.cuh>
+#include <matmul/tiled/split_sums.cuh>
 
 template <class C, class Tokens, class Epilogue>
 struct Finisher {
@@ -28,7 +28,7 @@ struct Finisher {
 
   typename Sums::Reading reader{warp};
 
-  // The sums of a whole tile fit where its stages were.
+  // Leaves the code out where the planner never splits.
   static constexpr bool kCanSplit =
       kHopper && !Tokens::kRouted && C::kSharers == 1 &&
       sizeof(shared.stages) >= C::kTokens * C::kOutputs * sizeof(float);
@@ -67,71 +67,34 @@ struct Finisher {
     for (int i = 0; i < C::kRun; ++i) {
       addends[i] = bias.convert(biases[i]);
     }
-    const auto store = [&](int token, int row, float (&values)[C::kRun]) {
+    const auto store = [&](int row, float (&values)[C::kRun], bool is_present) {
 #pragma unroll
       for (int i = 0; i < C::kRun; ++i) {
         values[i] = finished<W>(values[i], outer_scales[i], addends[i]);
       }
-      if (token < count) epilogue.store(row, output, shape.outputs, values);
+      epilogue.store(row, output, shape.outputs, values, is_present);
     };
-    if (kCanSplit && gridDim.x > 1) {
-      add_splits(multiplier, [&](int token, float (&values)[C::kRun]) {
-        store(token, work.tokens.first + token, values);
-      });
-      return;
+    if constexpr (kCanSplit) {
+      if (gridDim.x > 1) {
+        SplitSums<C>{shared}.add(multiplier, [&](int token, float (&values)[C::kRun]) {
+          store(work.tokens.first + token, values, token < count);
+        });
+        return;
+      }
     }
     // Made here, or the compiler would keep every token's number through the main loop.
-    const int first_token = kept_in_register(token_of(0));
+    const int first_token = kept_in_register(lane_token(0));
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
-      const int token = first_token + i / 2 * 8 + i % 2;
+      // Missing tokens are skipped 32 at a time, so that branches stay few.
+      if (i > 0 && i % 8 == 0 && token_offset(i) >= work.tokens.count) break;
+      const int token = first_token + token_offset(i);
       float values[C::kRun];
       multiplier.get(values, i / 2, i % 2);
       const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], u32(token) % kWarp)
                                       : work.tokens.first + token;
-      store(token, row, values);
+      store(row, values, token_offset(i) < count - first_token);
     }
     if constexpr (kEndsTiles<Epilogue>) epilogue.template end_tile<C>(work, shape.outputs);
-  }
-
-  // A lane's i-th token.
-  DEVICE static int token_of(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
-
-  // Every block lays out its sums, then finishes its share of the tokens.
-  template <class Store>
-  DEVICE void add_splits(const Sums& multiplier, Store store) const {
-    constexpr int kThreads = C::kWarps * kWarp;
-    constexpr int kMostSplits = 8;
-    auto* partial = reinterpret_cast<Words<C::kRun>*>(shared.stages) + threadIdx.x;
-    sync_some<kThreads>();
-#pragma unroll
-    for (int i = 0; i < kWidth / 4; ++i) {
-      float values[C::kRun];
-      multiplier.get(values, i / 2, i % 2);
-      store_run(reinterpret_cast<float*>(partial + i * kThreads), values);
-    }
-    if constexpr (kCanSplit) {
-      release_shared_to_cluster();
-      cluster_arrive();
-      cluster_wait();
-#pragma unroll 2
-      for (int i = blockIdx.x; i < kWidth / 4; i += gridDim.x) {
-        Words<C::kRun> parts[kMostSplits] = {};
-#pragma unroll
-        for (int rank = 0; rank < kMostSplits; ++rank) {
-          if (rank < gridDim.x) parts[rank] = in_block(partial[i * kThreads], rank);
-        }
-        float values[C::kRun] = {};
-#pragma unroll
-        for (int j = 0; j < kMostSplits * C::kRun; ++j) {
-          float& value = values[j % C::kRun];
-          value = exact_add(value, float_of(parts[j / C::kRun].word[j % C::kRun]));
-        }
-        store(token_of(i), values);
-      }
-      // No block may leave while another reads its memory.
-      cluster_arrive();
-      cluster_wait();
-    }
   }
 };

@@ -6,10 +6,18 @@
 
 template <class Input, class W>
 struct Operands {
-  TensorMap x_map;  // both unused before sm_90
+  TensorMap x_map;  // all three unused before sm_90
+  // For the tokens after the last whole box, since rows outside a tensor are slow to fill in.
+  TensorMap x_rest_map;
   TensorMap codes_map;
   Input x;
   W weight;
+
+  DEVICE void prefetch_maps() const {
+    codes_map.prefetch();
+    x_map.prefetch();
+    x_rest_map.prefetch();
+  }
 };
 
 template <class C, class Tokens>
@@ -21,6 +29,10 @@ struct Loader {
   // A warp must never be two laps ahead of a barrier, whose phases it tells apart by one bit.
   static constexpr int kWarps = C::kStages < kGroupWarps ? C::kStages : kGroupWarps;
 
+  // More than one is slower, but for the narrower swapped tiles that have a multiprocessor each.
+  static constexpr int kPrefetchedStages =
+      C::kReading == kSwapped && C::kTokens <= 128 && C::kResident == 1 ? 6 : 1;
+
   const Operands<Input, W>& operands;
   const Tokens& tokens;
   const TiledShape& shape;
@@ -28,28 +40,39 @@ struct Loader {
 
   DEVICE static int byte_of(int column) { return u32(column) / (8 / W::kBits); }
 
+  DEVICE static void copy_tokens(const TensorMap& map, Stage& target, const Work& work, int stage,
+                                 int first_token, Barrier& landed) {
+#pragma unroll
+    for (int slab = 0; slab < C::kSlabs; ++slab) {
+      map.copy_box<C::kSharers>(target.x[slab] + first_token * kSlabBytes,
+                                stage * C::kDepth + slab * C::kSlabDepth,
+                                work.tokens.first + first_token, 0, landed);
+    }
+  }
+
   // Tokens past a tile's count keep whatever was there: their sums are never stored.
   DEVICE void copy_boxes(int slot, const Work& work, int stage) const {
-    constexpr int kBoxBytes = C::kBoxTokens * kSlabBytes;
     Stage& target = shared.stages[slot];
     Barrier& landed = C::kReading == kReorderedX ? shared.x_landed[slot] : shared.full[slot];
-    const int boxes = (work.tokens.count + C::kBoxTokens - 1) / u32(C::kBoxTokens);
-    expect_boxes(landed, boxes * C::kSlabs * kBoxBytes);
+    // An expert's last box is whole, and runs on into the next expert's tokens.
+    const int boxes =
+        (work.tokens.count + Tokens::kRouted * (C::kBoxTokens - 1)) / u32(C::kBoxTokens);
+    const int in_boxes = boxes * C::kBoxTokens;
+    expect_bytes(landed, max(in_boxes, work.tokens.count) * C::kSlabs * kSlabBytes);
+    const int sharer = C::kSharers > 1 ? blockIdx.x : 0;
 #pragma unroll 1
-    for (int box = C::kSharers > 1 ? blockIdx.x : 0; box < boxes; box += C::kSharers) {
-#pragma unroll
-      for (int slab = 0; slab < C::kSlabs; ++slab) {
-        operands.x_map.template copy_box<C::kSharers>(
-            target.x[slab] + box * kBoxBytes, stage * C::kDepth + slab * C::kSlabDepth,
-            work.tokens.first + box * C::kBoxTokens, 0, landed);
-      }
+    for (int box = sharer; box < boxes; box += C::kSharers) {
+      copy_tokens(operands.x_map, target, work, stage, box * C::kBoxTokens, landed);
+    }
+    if (!Tokens::kRouted && in_boxes < work.tokens.count && sharer == 0) {
+      copy_tokens(operands.x_rest_map, target, work, stage, in_boxes, landed);
     }
     if (C::kReading == kReorderedX) landed.arrive();
 
     const Corner at = work.corner<C>(stage);
     const TensorMap& map = operands.codes_map;
     Barrier& full = shared.full[slot];
-    expect_boxes(full, sizeof(target.codes));
+    expect_bytes(full, sizeof(target.codes));
     if constexpr (!W::kIsInOrder) {
       map.copy_box_of_pairs(target.codes, byte_of(at.column), at.row, at.expert, full,
                             shape.reads_once);
@@ -141,15 +164,12 @@ struct Loader {
   }
 
   DEVICE void fill(typename C::Cursor cursor, const Work& work, int stage) const {
-    if constexpr (C::kReading == kSwapped) {
-      start_copies(cursor, work, stage);
-    } else if constexpr (C::kOnBytes) {
-      const PromotionLoader<C> scales(operands.x, operands.weight, work, stage);
-      start_copies(cursor, work, stage);
-      scales.write(shared.scales[cursor.slot]);
-    } else {
-      start_copies(cursor, work, stage);
+    start_copies(cursor, work, stage);
+    if constexpr (!C::kOnBytes) {
       load_scales<C>(shared.scales[cursor.slot], operands.weight, work.corner<C>(stage));
+    } else if constexpr (C::kReading != kSwapped) {
+      PromotionLoader<C>(operands.x, operands.weight, work, stage)
+          .write(shared.scales[cursor.slot]);
     }
     if constexpr (C::kReading == kReorderedX) {
       static_assert(C::kSharers == 1);
@@ -159,7 +179,7 @@ struct Loader {
     shared.full[cursor.slot].arrive();
   }
 
-  // Brings a tile's first weights into L2, which may come before await_inputs. More is slower.
+  // Brings a tile's first weights into L2, which may come before await_inputs.
   DEVICE void prefetch(const Work& work) const {
     if (work.first_stage >= work.end_stage) return;
     const W& weight = operands.weight;
@@ -172,8 +192,12 @@ struct Loader {
       if constexpr (W::kHasZeroPoints) prefetch_line(weight.zeros.codes + index);
     }
     if constexpr (kHopper) {
-      if (threadIdx.x == C::kThreads - 1)
-        operands.codes_map.prefetch_box(byte_of(at.column), at.row, 0);
+      if (threadIdx.x != C::kThreads - 1) return;
+#pragma unroll
+      for (int i = 0; i < kPrefetchedStages; ++i) {  // a box past the end of W fetches nothing
+        const Corner next = work.corner<C>(work.first_stage + i);
+        operands.codes_map.prefetch_box(byte_of(next.column), next.row, 0);
+      }
     }
   }
 

@@ -22,8 +22,7 @@ struct Multiplier {
   using Weights = Fragments<C::kTiles>;
   static constexpr int kOctets = C::kTokens / 8;
   // Steps that are multiplied together. One of the narrowest ends before the next is decoded.
-  static constexpr int kBatchSteps =
-      kHopper && C::kSteps == 4 && !C::kTransposed && kOctets == 2 ? 2 : 1;
+  static constexpr int kBatchSteps = kHopper && !C::kTransposed && kOctets == 2 ? C::kSteps / 2 : 1;
   // Whether a last stage ends at the depth, and leaves out the zeros past it. In transposed
   // invariant products that branch would have ptxas serialize every wgmma.
   static constexpr bool kSkipsZeros =

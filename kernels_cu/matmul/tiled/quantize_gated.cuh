@@ -32,9 +32,9 @@ struct QuantizeGated {
   DEVICE static u32 held_row(u32 row) { return row % kTokens; }
 
   template <int kRun>
-  DEVICE void store(i64 row, int output, int, const float (&values)[kRun]) const {
+  DEVICE void store(u32 row, int output, int, const float (&values)[kRun], bool is_present) const {
     StoreGated<T, Gating>{held(), gate}.store(held_row(row), u32(output) % kOutputs, kOutputs,
-                                              values);
+                                              values, is_present);
   }
 
   template <class C>

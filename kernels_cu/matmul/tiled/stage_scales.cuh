@@ -48,10 +48,18 @@ struct alignas(8) RowScale {
   u32 tables;  // see to_e4m3.cuh
 };
 
+// Of a lane's two tokens among eight.
+struct TokenScales {
+  float two[2];
+};
+
 // With 8-bit inputs: what a stage's products are multiplied by, for each token and each row.
 template <class Input, class W, int kTokens, int kRows>
 struct alignas(16) PromotionScales {
   static constexpr bool kHasRows = W::Scale::kHasGroups && !Input::kTakesWeightScale;
+  // A scale on each side doubles the work of promoting. mxfp4 can spare its rows theirs, which is 1
+  // for all of usual sizes: see byte_scale_loader.cuh.
+  static constexpr bool kHasUsualRows = W::Scale::Layout::kIsDense && Input::kHasGroups;
 
   float tokens[kTokens];
   RowScale rows[kHasRows ? kRows : 2];
@@ -61,11 +69,10 @@ struct alignas(16) PromotionScales {
     return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
   }
 
-  DEVICE void read_tokens(float (&two)[2], int octet) const {
+  DEVICE TokenScales of_tokens(int octet) const {
     const Words<4> four =
         reinterpret_cast<const Words<4>*>(tokens)[octet / 2 * 4 + lane_index() % 4];
-    two[0] = float_of(four.word[octet % 2 * 2]);
-    two[1] = float_of(four.word[octet % 2 * 2 + 1]);
+    return {float_of(four.word[octet % 2 * 2]), float_of(four.word[octet % 2 * 2 + 1])};
   }
 };
 

@@ -3,7 +3,7 @@
 // and outputs its columns. A lane then promotes with the scales of two tokens, where in
 // byte_multiplier.cuh it needs those of a quarter of the tile. The sums have the same bits.
 //
-// Threads:  two warpgroups take blocks of 64 tokens in turn, or half the outputs each if the tile
+// Threads:  the warpgroups take blocks of 64 tokens in turn, or divide the outputs if the tile
 //           has one block. In warp w of a group, lane 4g + t holds tokens 16w + g and 16w + g + 8
 //           of a block, for outputs 2t and 2t + 1 of every eight.
 // Needs:    within a stage, one scale for all the even rows of W and one for the odd. No split.
@@ -19,14 +19,13 @@ struct SwappedMultiplier {
   using Sum = typename M::Sum;
   using Input = typename C::Input;
   using W = typename C::Weight;
-  static constexpr bool kPromotes = kSame<Sum, float>;
+  static constexpr bool kPromotes = C::kPromotes;
   static constexpr int kBlockTokens = kGroupWarps * kTileRows;
-  static constexpr bool kHalvesOutputs = C::kTokens == kBlockTokens;
-  static constexpr int kBlocks = kHalvesOutputs ? 1 : C::kTokens / kBlockTokens / C::kGroups;
-  static constexpr int kOutputs = kHalvesOutputs ? C::kOutputs / C::kGroups : C::kOutputs;
+  static constexpr bool kDividesOutputs = C::kTokens == kBlockTokens;
+  static constexpr int kBlocks = kDividesOutputs ? 1 : C::kTokens / kBlockTokens / C::kGroups;
+  static constexpr int kOutputs = kDividesOutputs ? C::kOutputs / C::kGroups : C::kOutputs;
   static constexpr int kOctets = kOutputs / kOctet;
-  static_assert(C::kGroups == 2 && C::kTiles == 1 && C::kSharers == 1 &&
-                C::kRowBytes == kSlabBytes);
+  static_assert(C::kRowBytes == kSlabBytes && kOutputs % kWarp == 0);
   using Block = Sum[kOctets][4];
 
   static constexpr bool kHasFactors = Input::kHasGroups || W::Scale::kHasGroups;
@@ -40,6 +39,14 @@ struct SwappedMultiplier {
     float of_weights[kParities];
   };
 
+  // A block's products over one stage, and what they will be promoted with.
+  struct Pending {
+    Block products;
+    float factors[2][kParities];
+  };
+  // Whether a warpgroup has one block, and registers for two of these.
+  static constexpr bool kOverlaps = kPromotes && kBlocks == 1 && kOutputs <= 64;
+
   const Input& x;
   const W& weight;
   const Work& work;
@@ -51,9 +58,9 @@ struct SwappedMultiplier {
   DEVICE Turns<C> turns() const { return {warp}; }
 
   // All within the tile.
-  DEVICE int first_output() const { return kHalvesOutputs ? warp / kGroupWarps * kOutputs : 0; }
+  DEVICE int first_output() const { return kDividesOutputs ? warp / kGroupWarps * kOutputs : 0; }
   DEVICE int first_token(int block) const {
-    return kHalvesOutputs ? 0 : (block * C::kGroups + warp / kGroupWarps) * kBlockTokens;
+    return kDividesOutputs ? 0 : (block * C::kGroups + warp / kGroupWarps) * kBlockTokens;
   }
   DEVICE int token(int block, int half) const {
     return first_token(block) + warp % kGroupWarps * kTileRows + half * 8 + lane_index() / 4;
@@ -124,28 +131,49 @@ struct SwappedMultiplier {
     }
   }
 
-  DEVICE void add_block(const Walk<C>& walk, int block) {
-    Block products;
-    start<!kPromotes>(kPromotes ? products : sums[block], walk.stage(), block);
+  DEVICE void start_block(Pending& pending, const Walk<C>& walk, int block) {
+    start<!kPromotes>(kPromotes ? pending.products : sums[block], walk.stage(), block);
     const int holder = lane_index() / 4 * 4 + u32(walk.index) % kFetchedStages;
-    float own[2][kParities];
 #pragma unroll
     for (int i = 0; i < 2 * kParities; ++i) {
       const float& held = factors[block][i % 2][i / 2];
-      own[i % 2][i / 2] = kHasFactors ? __shfl_sync(kAllLanes, held, holder) : 1.0f;
+      pending.factors[i % 2][i / 2] = kHasFactors ? __shfl_sync(kAllLanes, held, holder) : 1.0f;
     }
-    wgmma_wait<0>();
+  }
+
+  // Once its products are complete.
+  DEVICE void finish_block(Pending& pending, int block) {
     if constexpr (kPromotes) {
-      pin_all(products);
+      pin_all(pending.products);
 #pragma unroll
       for (int i = 0; i < 4 * kOctets; ++i) {
         float& sum = sums[block][i / 4][i % 4];
-        const float product = products[i / 4][i % 4];
-        sum = kHasFactors ? exact_fma(product, own[i % 4 / 2][i % kParities], sum)
+        const float product = pending.products[i / 4][i % 4];
+        sum = kHasFactors ? exact_fma(product, pending.factors[i % 4 / 2][i % kParities], sum)
                           : exact_add(product, sum);
       }
     }
     pin_all(sums[block]);
+  }
+
+  // The next kFetchedStages, each promoted while the one after it is multiplied.
+  DEVICE void add_overlapped_stages(Walk<C>& walk) {
+    Pending pending[2];
+    walk.await_stage();
+    start_block(pending[0], walk, 0);
+#pragma unroll
+    for (int i = 0; i < kFetchedStages; ++i) {
+      walk.advance();
+      if (i + 1 < kFetchedStages) {
+        walk.await_stage();
+        start_block(pending[(i + 1) % 2], walk, 0);
+        wgmma_wait<1>();
+      } else {
+        wgmma_wait<0>();
+      }
+      walk.release();
+      finish_block(pending[i % 2], 0);
+    }
   }
 
   // Blocks with no tokens are left out here, since a branch in the loop would delay each product.
@@ -156,12 +184,21 @@ struct SwappedMultiplier {
         return add_stages<kUsedBlocks - 1>(walk, end);
       }
     }
+    if constexpr (kOverlaps && kUsedBlocks > 0) {
+#pragma unroll 1
+      while (walk.index + kFetchedStages <= end) {
+        add_overlapped_stages(walk);
+      }
+    }
 #pragma unroll 1
     while (walk.index < end) {
       walk.await_stage();
 #pragma unroll
       for (int block = 0; block < kUsedBlocks; ++block) {
-        add_block(walk, block);
+        Pending pending;
+        start_block(pending, walk, block);
+        wgmma_wait<0>();
+        finish_block(pending, block);
       }
 #pragma unroll
       for (int block = kUsedBlocks; block < kBlocks; ++block) {

@@ -88,9 +88,8 @@ struct SwappedFinisher {
         }
         exchange(values);
         const int output = first_run + octet * kOctet;
-        if (rows[row] >= 0 && output < shape.outputs) {
-          epilogue.store(rows[row], output, shape.outputs, values);
-        }
+        epilogue.store(rows[row], output, shape.outputs, values,
+                       rows[row] >= 0 && output < shape.outputs);
       }
     }
   }

@@ -22,10 +22,11 @@ template <class C, class Tokens>
 struct Registers {
   static constexpr int kAtLaunch = registers_each(C::kThreads * C::kResident);
   static constexpr int kPromoted = C::kOnBytes ? (C::kTokens < 128 ? C::kTokens / 2 : 64) - 16 : 0;
-  static constexpr int kWanted =
-      kPromoted + C::kTiles * (C::kTokens / 2 + 24) + (Tokens::kRouted ? 64 : 48);
+  static constexpr int kSums = C::kTokens * C::kOutputs / (C::kWarps * kWarp);
+  static constexpr int kWeights = C::kOnBytes || C::kTiles == 1 ? 24 : C::kTransposed ? 48 : 64;
+  static constexpr int kWanted = kSums + kWeights + kPromoted + (Tokens::kRouted ? 64 : 48);
   static constexpr bool kMoved = kHopper && kWanted > kAtLaunch;
-  static constexpr int kLoader = C::kTiles * C::kTokens >= 256 || C::kResident > 1 ? 40 : 56;
+  static constexpr int kLoader = kSums >= 128 || C::kResident > 1 ? 40 : 56;
   static constexpr int kMultiplier = (kAtLaunch + (kAtLaunch - kLoader) / C::kGroups) / 8 * 8;
 };
 
@@ -41,9 +42,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     shared.full[lane_index()].init(kWarp);
     shared.empty[lane_index()].init(C::kWarps * (kWarp + C::kSharers - 1));
     shared.x_landed[lane_index()].init(1);
+    if (lane_index() == 0) shared.sums_landed.init(1);
     fence_async_proxy();
     if constexpr (kHopper) {
-      if (lane_index() < 2) (lane_index() ? operands.x_map : operands.codes_map).prefetch();
+      if (lane_index() == 0) operands.prefetch_maps();
     }
   }
   if constexpr (C::kOnBytes) {
@@ -74,7 +76,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     const Finish finisher{operands.x, operands.weight, bias, tokens, epilogue, shape, shared, warp};
     typename C::Cursor cursor;
     Turns<C>{warp}.open();
-    each_tile<C>(first, tokens, shape, [&](const Work& work) { finisher.compute(cursor, work); });
+    // Made again, since few registers could hold it for both sides.
+    const Work own = Work::at<C>(uniform(blockIdx.y), tokens, shape);
+    each_tile<C>(own, tokens, shape, [&](const Work& work) { finisher.compute(cursor, work); });
     Turns<C>{warp}.close();
     if constexpr (C::kSharers > 1) {
       // No block may leave while another signals its barriers.

@@ -43,12 +43,14 @@ struct Tiling {
   using Weight = W;
   using Input = X;
   static constexpr bool kOnBytes = X::kValueBytes == 1;
+  // The FP8 tensor cores' sums are added up apart: see byte_multiplier.cuh.
+  static constexpr bool kPromotes = kOnBytes && !kSame<typename W::Element, Int8>;
   // The order of each sum must not depend on the sizes below: see multiplier.cuh.
   static constexpr bool kInvariant = kIsInvariant;
 
   static constexpr int kTokens = kTokenCount;
   static constexpr int kGroups = kGroupCount;       // warpgroups that multiply
-  static constexpr int kTiles = kTileCount;         // of 16 outputs, for each of their warps
+  static constexpr int kTiles = kTileCount;         // of 16 outputs, a warp; if swapped, in all
   static constexpr int kSteps = kStepCount;         // in a stage
   static constexpr int kStages = kStageCount;       // in the ring
   static constexpr int kResident = kResidentCount;  // blocks on a multiprocessor
@@ -59,7 +61,7 @@ struct Tiling {
   static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kRun = 2 * kTiles;  // consecutive outputs that a lane holds
-  static constexpr int kOutputs = kWarps * kTiles * kTileRows;
+  static constexpr int kOutputs = (kReading == kSwapped ? 1 : kWarps) * kTiles * kTileRows;
   static constexpr int kDepth = kSteps * kStepDepth;
   static constexpr int kSlabDepth = kSlabBytes / X::kValueBytes;
   static constexpr int kSlabs = kDepth / kSlabDepth;
@@ -89,6 +91,7 @@ struct Tiling {
     Barrier full[kStages];
     Barrier empty[kStages];
     Barrier x_landed[kStages];  // if it is still to be reordered
+    Barrier sums_landed;        // from the other blocks of a split
   };
 
   // A place in the ring of stages.

@@ -8,10 +8,12 @@
 
 template <class C>
 struct Turns {
-  static constexpr bool kPromotes = C::kOnBytes && !kSame<typename C::Weight::Element, Int8>;
-  // Swapped tiles whose inputs have one scale a row are faster left alone.
-  static constexpr bool kGains = kPromotes && (C::kReading != kSwapped || C::Input::kHasGroups);
-  static constexpr bool kAreTaken = kHopper && kGains && C::kGroups == 2;
+  // Some are faster left alone: swapped tiles whose inputs have one scale a row, and narrow tiles
+  // of int4.
+  static constexpr bool kGains = C::kReading == kSwapped
+                                     ? C::Input::kHasGroups
+                                     : C::kTokens > 64 || !kSame<typename C::Weight::Element, Int4>;
+  static constexpr bool kAreTaken = kHopper && C::kPromotes && kGains && C::kGroups == 2;
 
   int warp;
 

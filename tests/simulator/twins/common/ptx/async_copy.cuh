@@ -57,6 +57,11 @@ struct alignas(64) TensorMap {
   }
 };
 
-inline void expect_boxes(Barrier& barrier, u32 bytes) {
+inline void send_to_block(Words<4>& target, Words<4> words, int rank, Barrier& barrier) {
+  in_block(target, rank) = words;
+  in_block(barrier, rank).account(0, sizeof(words));
+}
+
+inline void expect_bytes(Barrier& barrier, u32 bytes) {
   barrier.bytes += bytes;
 }

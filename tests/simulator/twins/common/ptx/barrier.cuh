@@ -37,6 +37,8 @@ struct alignas(8) Barrier {
       sim::yield();
     }
   }
+
+  void wait_for_cluster() { wait(0); }
 };
 
 template <int kThreads>
