@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuquant.core.arrays import ceil_div
 from cuquant.cuda.matmul.problem import Problem
-from cuquant.cuda.matmul.tilings import STEP_DEPTH, Tiled, tile_count
+from cuquant.cuda.matmul.tilings import STEP_DEPTH, Tiled, most_blocks, tile_count
 from cuquant.cuda.plan import Device
 
 
@@ -16,29 +16,27 @@ class Rates(NamedTuple):
     rates, to rank their tilings.
     """
 
-    product: float = 0.576  # for each token of a warpgroup's tile, on the tensor cores
-    decoding: float = 7.28  # for each instruction that a pair of weights takes, in such a tile
-    reordering: float = 0.496  # for each token
-    scale: float = 0.152  # for each byte of scales and zero points that the loader converts
-    step: float = 16.1  # that a warpgroup cannot overlap with its own next step
-    step_decoding: float = 6.12  # and more for each instruction
-    step_token: float = 0.221  # and for each token
-    byte_product: float = 0.338  # `product`, `step` and `step_token` for 8-bit inputs
-    byte_step: float = 18.7
-    byte_step_token: float = 0.227
-    group_scales: float = 0.109  # more for each token, if it has a scale for every stage
-    swapped_product: float = 0.328  # `product`, `step` and `step_token` with tokens as the rows
-    swapped_step: float = 1.95
-    swapped_step_token: float = 0.0177
+    product: float = 0.558  # for each token of a warpgroup's tile, on the tensor cores
+    decoding: float = 8.41  # for each instruction that a pair of weights takes, in such a tile
+    reordering: float = 0.428  # for each token
+    scale: float = 0.13  # for each byte of scales and zero points that the loader converts
+    step: float = 21.0  # that a warpgroup cannot overlap with its own next step
+    step_decoding: float = 6.24  # and more for each instruction
+    step_token: float = 0.227  # and for each token
+    byte_product: float = 0.349  # `product`, `step` and `step_token` for 8-bit inputs
+    byte_step: float = 22.7
+    byte_step_token: float = 0.241
+    group_scales: float = 0.105  # more for each token, if it has a scale for every stage
+    swapped_product: float = 0.345  # `product` with tokens as the rows, whose steps all overlap
     # As `product` and `decoding`, but for the mean multiprocessor, since all share one power limit.
-    product_power: float = 0.367
-    decoding_power: float = 6.28
-    weight_megabyte: float = 349.0  # from memory
-    cached_megabyte: float = 65.4  # of x and weights, from L2
-    tile: float = 2600.0  # to start and finish one
-    split: float = 288.0  # for a cluster to add up its sums
-    split_result: float = 0.11  # and more for each value
-    crowding: float = 1.07  # a factor: see `estimate`
+    product_power: float = 0.392
+    decoding_power: float = 4.5
+    weight_megabyte: float = 368.0  # from memory
+    cached_weight_megabyte: float = 99.1  # from L2
+    cached_x_megabyte: float = 33.8
+    tile: float = 2510.0  # to start and finish one
+    split: float = 438.0  # for a cluster to add up its sums
+    split_result: float = 0.107  # and more for each value
 
 
 FITTED = Rates()
@@ -79,8 +77,7 @@ def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
         + scale_bytes * rates.scale
     )
     if tiling.swapped:
-        product, step = rates.swapped_product, rates.swapped_step
-        step_token = rates.swapped_step_token
+        product, step, step_token = rates.swapped_product, 0.0, 0.0
     elif problem.inputs:
         product, step, step_token = rates.byte_product, rates.byte_step, rates.byte_step_token
         product += problem.inputs.has_groups * rates.group_scales
@@ -94,29 +91,26 @@ def _step(rates: Rates, problem: Problem, tiling: Tiled, blocks: int) -> float:
 def estimate(device: Device, problem: Problem, tiling: Tiled, rates: Rates) -> float:
     """In nanoseconds, for the multiprocessor that has the most blocks."""
     all_blocks = tile_count(problem, tiling) * tiling.splits
-    blocks = ceil_div(all_blocks, device.multiprocessors)
+    blocks = most_blocks(device, problem, tiling)
     full_rounds, rest = divmod(blocks, tiling.resident)
     round_of = partial(_step, rates, problem, tiling)
     steps = ceil_div(problem.depth, tiling.depth * tiling.splits) * tiling.steps
     working = steps * (full_rounds * round_of(tiling.resident) + (rest and round_of(rest)))
-    # Large clusters of small blocks crowd into some multiprocessors, and leave others idle.
-    if tiling.resident > 1 and tiling.splits * tiling.resident > 4:
-        working *= rates.crowding
 
-    per_value = problem.weight.bytes_per_value
-    matrices = min(problem.experts or 1, problem.tokens)
-    from_memory = matrices * problem.outputs * problem.depth * per_value
-    from_cache = (
-        all_blocks
-        * steps
-        * STEP_DEPTH
-        * (problem.input_bytes * tiling.tokens + tiling.outputs * per_value)
-    )
-    moving = from_memory * rates.weight_megabyte / 1e6, from_cache * rates.cached_megabyte / 1e6
+    megabytes_per_weight = problem.weight.bytes_per_value / 1e6
+    weights = min(problem.experts or 1, problem.tokens) * problem.outputs * problem.depth
+    from_memory = weights * megabytes_per_weight * rates.weight_megabyte
+    cached_x = tiling.tokens * problem.input_bytes / 1e6 * rates.cached_x_megabyte
+    cached_weights = tiling.outputs * megabytes_per_weight * rates.cached_weight_megabyte
+    from_cache = all_blocks * steps * STEP_DEPTH * (cached_x + cached_weights)
 
     energy = tiling.tokens * problem.input_bytes / 2 * rates.product_power
     energy += _instructions(problem, tiling) * rates.decoding_power
     powering = all_blocks * steps * tiling.group_tiles * energy / device.multiprocessors
     finishing = ceil_div(blocks, tiling.resident) * rates.tile
     adding = rates.split + tiling.tokens * tiling.outputs * rates.split_result
-    return _overlapped(working, powering, *moving) + finishing + (tiling.splits > 1) * adding
+    return (
+        _overlapped(working, powering, from_memory, from_cache)
+        + finishing
+        + (tiling.splits > 1) * adding
+    )
