@@ -98,7 +98,7 @@ def test_tokens_as_rows_through_a_gate(kernels, interleave):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("pair", PAIRS[::3], ids=case_id)
+@pytest.mark.parametrize("pair", [*PAIRS[::3], ("fp8-128", "mxfp4")], ids=case_id)
 def test_without_wgmma(kernels, pair):
     with type(kernels)(DEVICES[89]).active() as older:
         check_pair(older, *operands(pair, 40, 70, 288))

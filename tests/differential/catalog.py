@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cuquant.cuda.matmul.operands import FP8_ARCHITECTURE
 from tests.backends import BACKENDS
 from tests.differential import activations, calibration, memory, products, quantizers, transforms
 from tests.differential.case import FAMILY, MARGIN, Case
+from tests.sketch import SMALL_GPU
 
 # The families of each op in a round. Products have few, since their kernels compile slowly.
 SHARES = {
@@ -73,11 +75,13 @@ class Run:
 
     def _backend_of(self, case):
         backend = BACKENDS[self.backend]
-        size = case.family.weighted({"whole": 65, "portable": 25, "slice": 10})
+        size = case.family.weighted({"whole": 55, "portable fp8": 10, "portable": 25, "slice": 10})
         if self.backend == "reference" or size == "whole":
             return backend
         if size == "portable":
             return BACKENDS[f"small-{self.backend}"]
+        if size == "portable fp8":
+            return type(backend)(SMALL_GPU._replace(architecture=FP8_ARCHITECTURE))
         cluster = min(backend.device.largest_cluster, case.family.among(1, 2, 3, 4))
         return type(backend)(backend.device._replace(multiprocessors=16, largest_cluster=cluster))
 
