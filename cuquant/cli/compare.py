@@ -13,7 +13,7 @@ from cuquant.checkpoints.convert.choice import choose
 from cuquant.checkpoints.convert.weights import Tally
 from cuquant.cli import devices, patterns, text
 from cuquant.cli.result import Result
-from cuquant.core.formats import FORMATS, RUN_LENGTHS
+from cuquant.core.formats import RUN_LENGTHS, TARGET_FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         action="append",
-        choices=list(FORMATS),
+        choices=list(TARGET_FORMATS),
         metavar="NAME",
         help="only this format, one of %(choices)s; may be repeated",
     )
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     xp, place = devices.choose(args.device)
 
     trials: list[comparison.Trial] = [
-        (q, None) for q in comparison.quantizers(args.format or FORMATS)
+        (q, None) for q in comparison.quantizers(args.format or TARGET_FORMATS)
     ]
     if args.hadamard:
         trials += [(q, args.hadamard) for q, _ in trials]

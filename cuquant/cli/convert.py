@@ -15,7 +15,7 @@ from cuquant.checkpoints.convert.output import WRITERS
 from cuquant.checkpoints.convert.readers.audience import READERS
 from cuquant.checkpoints.convert.weights import Tally
 from cuquant.cli import devices, patterns, samples, text
-from cuquant.core.formats import FORMATS, Block
+from cuquant.core.formats import TARGET_FORMATS, Block
 from cuquant.ops.calibration import calibrating_quantizer
 
 DEFAULT_LAYOUT = "cuquant"
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--format",
-        choices=[*FORMATS, UNPACKED],
+        choices=[*TARGET_FORMATS, UNPACKED],
         metavar="NAME",
         help="one of %(choices)s",
     )
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _format(args: argparse.Namespace) -> cq.Quantizer | Literal["bfloat16"] | None:
-    if args.format in FORMATS:
+    if args.format in TARGET_FORMATS:
         return cq.Quantizer(
             args.format, block=args.block, scale_rule=args.scale_rule, symmetric=not args.asymmetric
         )

@@ -14,7 +14,7 @@ from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
 from cuquant.core import checks
 from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import TARGET_FORMATS
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
@@ -27,10 +27,10 @@ TOLERANCE = 2**-7  # of a result's norm: bfloat16's rounding, and the order of a
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
-        choices=FORMATS,
+        choices=TARGET_FORMATS,
         default="mxfp4",
         metavar="NAME",
-        help=f"{checks.either(FORMATS)} (default: mxfp4)",
+        help=f"{checks.either(TARGET_FORMATS)} (default: mxfp4)",
     )
     parser.add_argument(
         "--weights",

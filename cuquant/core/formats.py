@@ -16,6 +16,8 @@ TILE_SIDES = (16, 32, 64, 128)
 MX_BLOCK = 32
 MX_RULES = ("rceil", "floor", "even", "ceil")
 INT4_ZERO = 8  # the code of zero, where there are no zero points
+K_BLOCK = 256  # values in a block of GGUF's K-quants
+K_HEADER_BYTES = 20  # which hold such a block's scales
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ E4M3 = Element("E4M3", 8, 448.0, np.dtype(ml_dtypes.float8_e4m3fn))
 E5M2 = Element("E5M2", 8, 57344.0, np.dtype(ml_dtypes.float8_e5m2))
 E2M1 = Element("E2M1", 4, 6.0, np.dtype(ml_dtypes.float4_e2m1fn))
 NF4 = Element("NF4", 4, 1.0, FLOAT32)
+Q4_K = Element("KQuant<4>", 4, 15.0, INT8)
+Q5_K = Element("KQuant<5>", 5, 31.0, INT8)
+Q6_K = Element("KQuant<6>", 6, 32.0, INT8)
 PLAIN = Element("Plain", 16, np.inf, FLOAT32)  # of a GEMM's weight that is not quantized
 
 
@@ -46,6 +51,7 @@ class Scaling:
     byte_type: str | None = None  # the narrow float in ml_dtypes that uint8 scales stand for
     has_tensor_scale: bool = False  # a float32 scale lies over them
     may_be_delayed: bool = False
+    per_block: int = 1  # items of `scales`
 
 
 _COMMON = ("scale", "groups", "rounding")
@@ -57,6 +63,7 @@ NVFP4_SCALING = Scaling(
     (*_COMMON, "row_scaled"), UINT8, byte_type="float8_e4m3fn", has_tensor_scale=True
 )
 NF4_SCALING = Scaling(("scale", "groups"))
+K_SCALING = Scaling((), UINT8, per_block=K_HEADER_BYTES)
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,11 @@ class Format:
     element: Element
     scaling: Scaling
     blocks: tuple[Block, ...]  # the default first
-    scale_rules: tuple[str, ...]  # the default first
+    scale_rules: tuple[str, ...]  # the default first; none if we only read this format
+
+    @property
+    def is_k_quant(self) -> bool:
+        return self.scaling is K_SCALING
 
 
 _TILES = tuple((rows, columns) for rows in TILE_SIDES for columns in TILE_SIDES)
@@ -83,16 +94,23 @@ FORMATS = {
         Format("nvfp4", E2M1, NVFP4_SCALING, (16, (16, 16)), ("absmax", "mse")),
         Format("nf4", NF4, NF4_SCALING, (64, "tensor", "row", *RUN_LENGTHS), ("absmax",)),
         Format("int4", INTEGER4, INT4_SCALING, (128, "row", *RUN_LENGTHS), ("absmax",)),
+        Format("q4_k", Q4_K, K_SCALING, (K_BLOCK,), ()),
+        Format("q5_k", Q5_K, K_SCALING, (K_BLOCK,), ()),
+        Format("q6_k", Q6_K, K_SCALING, (K_BLOCK,), ()),
     )
 }
+# Those that `quantize` can make.
+TARGET_FORMATS = {name: format for name, format in FORMATS.items() if format.scale_rules}
 
 
-def find_format(function: str, name: object) -> Format:
+def find_format(function: str, name: object, among: dict[str, Format] = FORMATS) -> Format:
     if not isinstance(name, str):
         raise TypeError(f"{function}: format must be a name such as 'mxfp4', not {name!r}")
-    if name not in FORMATS:
-        raise ValueError(f"{function}: unknown format {name!r}; choose {checks.either(FORMATS)}")
-    return FORMATS[name]
+    if name not in among:
+        problem = f"{name} can be read from GGUF files, but not made"
+        problem = problem if name in FORMATS else f"unknown format {name!r}"
+        raise ValueError(f"{function}: {problem}; choose {checks.either(among)}")
+    return among[name]
 
 
 def checked_block(function: str, format: Format, block: object) -> Block:
@@ -165,10 +183,11 @@ class Scheme(NamedTuple):
         whole = () if groups is None else self._group_shape(shape, groups)
         each_row = (*leading, 1)
 
-        if format.element.bits == 4:
-            data: Shape = (*leading, ceil_div(width, 2))
-        else:
-            data = (*leading, width) if shape else ()
+        if format.is_k_quant and width % K_BLOCK:
+            raise ValueError(f"{self.format} needs a multiple of {K_BLOCK} values, not {width}")
+        data: Shape = (*leading, ceil_div(width * format.element.bits, 8))
+        if not shape and format.element.bits == 8:
+            data = ()
 
         if isinstance(self.block, tuple):
             if not leading:
@@ -176,7 +195,7 @@ class Scheme(NamedTuple):
             rows, columns = self.block
             scales: Shape = (*leading[:-1], ceil_div(leading[-1], rows), ceil_div(width, columns))
         elif isinstance(self.block, int):
-            scales = (*leading, ceil_div(width, self.block))
+            scales = (*leading, ceil_div(width, self.block) * format.scaling.per_block)
         else:
             scales = each_row if self.block == "row" else whole
 

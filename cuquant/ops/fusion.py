@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from cuquant.core.arrays import FLOAT32, HOST, Array, Shape, Spec
 from cuquant.core.checks import blame, integer
 from cuquant.core.compiling import is_compiling
-from cuquant.core.formats import FORMATS, PART_NAMES, Parts
+from cuquant.core.formats import PART_NAMES, TARGET_FORMATS, Parts
 from cuquant.core.op import Op, Operand
 from cuquant.core.options import Recipe
 from cuquant.cuda.elementwise.sinks import Quantization
@@ -27,7 +27,7 @@ AnyQuantizer: TypeAlias = str | Quantizer | DelayedScaling
 ChosenQuantizer: TypeAlias = Quantizer | DelayedScaling | DelayedAlongAxis
 
 _PARTS = len(PART_NAMES)
-_DEFAULTS = {name: Quantizer(name) for name in FORMATS}
+_DEFAULTS = {name: Quantizer(name) for name in TARGET_FORMATS}
 _PLAIN_TYPES = (str, int, float, bool)
 
 

@@ -20,7 +20,15 @@ from cuquant.core.arrays import (
     DType,
 )
 from cuquant.core.compiling import is_compiling
-from cuquant.core.formats import FORMATS, Block, Format, Scheme, checked_block, find_format
+from cuquant.core.formats import (
+    FORMATS,
+    TARGET_FORMATS,
+    Block,
+    Format,
+    Scheme,
+    checked_block,
+    find_format,
+)
 from cuquant.core.op import Operand
 from cuquant.core.options import Recipe
 from cuquant.interop import as_array, host_copy, kind_of, spec_of, to_host
@@ -93,7 +101,7 @@ class Quantizer:
     _literals: tuple[Any, ...] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        format = find_format("Quantizer", self.format)
+        format = find_format("Quantizer", self.format, TARGET_FORMATS)
         scheme = Scheme(
             format.name,
             checked_block("Quantizer", format, self.block),

@@ -4,7 +4,7 @@ Parts are laid out with the quantized axis last, whichever axis of the values th
 axes are the values' other axes, in order.
 """
 
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,8 +86,8 @@ def _at(part: Array | None, axis: int, key: Any) -> Array | None:
     return None if part is None else part[(*[slice(None)] * axis, key, ...)]
 
 
-def _units(kept: int | range, length: int, unit: int, name: str) -> int | slice:
-    """The index of `kept` among units of `unit` values, of which the last may be short."""
+def _units(kept: int | range, length: int, unit: int, name: str, items: int = 1) -> int | slice:
+    """The index of `kept` in a part with `items` for each `unit` values. The last may be short."""
     if isinstance(kept, range) and not kept:
         return slice(0, 0)
     if unit == 1:
@@ -97,7 +97,7 @@ def _units(kept: int | range, length: int, unit: int, name: str) -> int | slice:
     if isinstance(kept, range) and kept.step == 1:
         ends_on_a_unit = kept.stop % unit == 0 or kept.stop == length
         if kept.start % unit == 0 and ends_on_a_unit:
-            return slice(kept.start // unit, ceil_div(kept.stop, unit))
+            return slice(kept.start // unit * items, ceil_div(kept.stop, unit) * items)
     raise ValueError(f"this would cut a {name} of {unit} values")
 
 
@@ -128,11 +128,13 @@ def _cut_columns(view: View, kept: int | range) -> tuple[Parts, bool]:
     """Cut the quantized axis. Also says whether a scale now reaches outside the view."""
     data, scales, tensor_scale, groups, zero_points = view.parts
     block, last, width = view.scheme.block, len(view.shape) - 1, view.shape[view.quantized_axis]
+    format = FORMATS[view.scheme.format]
     if not isinstance(block, str):
         size = block[1] if isinstance(block, tuple) else block
-        blocks = _units(kept, width, size, "scale block")
+        blocks = _units(kept, width, size, "scale block", format.scaling.per_block)
         scales, zero_points = _at(scales, last, blocks), _at(zero_points, last, blocks)
-    codes = _units(kept, width, 8 // FORMATS[view.scheme.format].element.bits, "byte")
+    common = gcd(8, format.element.bits)
+    codes = _units(kept, width, 8 // common, "byte", format.element.bits // common)
     if not isinstance(kept, range) and last and (block == "row" or groups is not None):
         raise ValueError(
             f"this would cut the rows that the scales belong to; {kept}:{kept + 1} keeps the axis"

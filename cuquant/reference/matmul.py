@@ -15,7 +15,7 @@ from cuquant.core.arrays import FLOAT32, FLOAT64, UINT8, DType, Shape
 from cuquant.core.formats import INT4_ZERO, Element
 from cuquant.core.options import Decoding, GatedProduct, Product, Recipe
 from cuquant.core.packed import Packed
-from cuquant.reference import activations, elements, quantization, scales
+from cuquant.reference import activations, elements, k_quants, quantization, scales
 from cuquant.reference.slabs import Box, LazyResults, remembering_last
 
 # A tile of weights is 2 MiB in float64, so it is still cached when BLAS reads it.
@@ -57,6 +57,9 @@ def _tile(weight: Packed, rows: slice, columns: slice) -> np.ndarray:
 def _values(packed: Packed, rows: Rows, columns: slice) -> np.ndarray:
     """Some columns of some rows, as a matrix. The columns must fill whole bytes."""
     format, block = packed.format, packed.scheme.block
+    if format.is_k_quant:
+        decoded = k_quants.values(format.element, packed.data, packed.scales, rows, columns)
+        return decoded.astype(FLOAT64)
     table = _elements_of_each_byte(format.element)
     per_byte = table.shape[1]
     codes = packed.data[(*rows, slice(columns.start // per_byte, columns.stop // per_byte))]

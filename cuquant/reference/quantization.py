@@ -19,7 +19,7 @@ from cuquant.core.formats import (
     Parts,
 )
 from cuquant.core.options import Decoding, Recipe
-from cuquant.reference import elements, scales
+from cuquant.reference import elements, k_quants, scales
 from cuquant.reference.blocks import Blocks, PartLayout, Slab
 from cuquant.reference.slabs import (
     SLAB_VALUES,
@@ -89,12 +89,16 @@ def fake_quantize(recipe: Recipe, x: np.ndarray, *arrays: Any) -> tuple[LazyResu
 
 
 def dequantize(decoding: Decoding, *arrays: np.ndarray | None) -> tuple[LazyResults]:
-    parts, element = Parts(*arrays), FORMATS[decoding.scheme.format].element
-    layout = PartLayout(decoding.scheme, decoding.shape, parts.groups)
+    parts, format = Parts(*arrays), FORMATS[decoding.scheme.format]
+    element, layout = format.element, PartLayout(decoding.scheme, decoding.shape, parts.groups)
 
     def write(y: np.ndarray) -> None:
         for box in slabs(whole(layout.shape), layout.units):
             slab = Slab(layout, box)
+            if format.is_k_quant:
+                *rows, columns = layout.moved(box)
+                slab.store(k_quants.values(element, parts.data, parts.scales, rows, columns), y)
+                continue
             own = slab.views(parts)
             codes = elements.unpack(element, own.data, slab.shape[-1])
             values = elements.decode(element, codes).astype(FLOAT32)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.convert.weights import Tally, Weight
 from cuquant.checkpoints.files.stored import Entry
-from cuquant.core.formats import FORMATS, Block
+from cuquant.core.formats import TARGET_FORMATS, Block
 from cuquant.quantized.quantizer import Quantizer
 
 # Beside each format's default block: the others that models are published with.
@@ -17,7 +17,7 @@ Trial: TypeAlias = tuple[Quantizer, int | None]  # and the block of a Hadamard t
 
 def quantizers(formats: Container[str]) -> list[Quantizer]:
     found = []
-    for name, format in FORMATS.items():
+    for name, format in TARGET_FORMATS.items():
         if name in formats:
             found += [Quantizer(name, scale_rule=rule) for rule in format.scale_rules]
             found += [Quantizer(name, block=block) for block in OTHER_BLOCKS.get(name, ())]

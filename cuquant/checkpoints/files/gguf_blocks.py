@@ -1,7 +1,7 @@
 """The GGUF types that are exactly one of cuquant's formats.
 
-Each decoder takes blocks as ``[..., bytes]``, and gives a code for each value and a scale for each
-group, in order. Within a block, GGUF spreads neighbouring values over neighbouring bytes.
+Each decoder takes blocks as ``[..., bytes]``, and gives a code for each value, and the format's
+`scales`, in order. Within a block, GGUF spreads neighbouring values over neighbouring bytes.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,9 @@ import gguf
 import numpy as np
 
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import FORMATS, K_BLOCK
 from cuquant.quantized.array import QuantizedArray
-from cuquant.reference import elements
+from cuquant.reference import elements, k_quants
 
 CodesAndScales = tuple[np.ndarray, np.ndarray]
 
@@ -79,6 +79,33 @@ def _iq4_xs(blocks: np.ndarray) -> CodesAndScales:
     return _iq4(data), _half(d).astype(FLOAT32) * _centered(scales, 32)
 
 
+def _header_with_minimums(head: np.ndarray) -> np.ndarray:
+    """d and dmin, then eight 6-bit scales and minimums, each of which gets a byte of its own.
+
+    The first four of each kind have a byte whose top two bits belong to the last four.
+    """
+    outer, first_scales, first_minimums, low = np.split(head, 4, axis=-1)
+    scales = np.concatenate([first_scales & 63, low & 15 | first_scales >> 6 << 4], axis=-1)
+    minimums = np.concatenate([first_minimums & 63, low >> 4 | first_minimums >> 6 << 4], axis=-1)
+    in_turn = np.stack([scales, minimums], axis=-1).reshape(head.shape)
+    return np.concatenate([outer, in_turn], axis=-1)
+
+
+def _q4_k(blocks: np.ndarray) -> CodesAndScales:
+    return _fields(blocks[..., 16:], 4, 32), _header_with_minimums(blocks[..., :16])
+
+
+def _q5_k(blocks: np.ndarray) -> CodesAndScales:
+    head, high, low = np.split(blocks, [16, 48], axis=-1)
+    return _fields(low, 4, 32) | _fields(high, 1, 32) << 4, _header_with_minimums(head)
+
+
+def _q6_k(blocks: np.ndarray) -> CodesAndScales:
+    low, high, scales, d = np.split(blocks, [128, 192, 208], axis=-1)
+    codes = _fields(low, 4, 64) | _fields(high, 2, 32) << 4
+    return codes, np.concatenate([d, np.zeros_like(d), scales], axis=-1)
+
+
 TYPES = {
     "MXFP4": Type(_mxfp4, "mxfp4", dtype=BFLOAT16),
     "Q4_0": Type(_q4_0, "int4"),
@@ -87,6 +114,9 @@ TYPES = {
     "Q3_K": Type(_q3_k, "int8", 16),
     "IQ4_NL": Type(_iq4_nl, "int8"),
     "IQ4_XS": Type(_iq4_xs, "int8"),
+    "Q4_K": Type(_q4_k, "q4_k", K_BLOCK),
+    "Q5_K": Type(_q5_k, "q5_k", K_BLOCK),
+    "Q6_K": Type(_q6_k, "q6_k", K_BLOCK),
 }
 
 
@@ -98,6 +128,9 @@ def as_quantized(data: np.ndarray, kind: gguf.GGMLQuantizationType) -> Quantized
         np.ascontiguousarray(part).reshape(*leading, part.shape[-2] * part.shape[-1])
         for part in decode(data.reshape(*leading, row_bytes // block_bytes, block_bytes))
     )
-    if (element := FORMATS[format].element).bits == 4:
+    element = FORMATS[format].element
+    if FORMATS[format].is_k_quant:
+        codes = k_quants.pack(element, codes)
+    elif element.bits == 4:
         codes = elements.pack(element, codes)
     return QuantizedArray(codes, scales, format, dtype=dtype, block=group_size)

@@ -7,7 +7,7 @@ import numpy as np
 
 from cuquant.core import checks
 from cuquant.core.arrays import FLOAT32, HOST, Array, DType, Spec, device_name
-from cuquant.core.formats import FORMATS, Parts
+from cuquant.core.formats import TARGET_FORMATS, Parts
 from cuquant.core.op import Operand
 from cuquant.interop import as_array, kind_of, spec_of, to_host
 from cuquant.interop.dlpack import from_dlpack
@@ -21,7 +21,7 @@ from cuquant.reference import scales
 
 _NAME = "quantize_calibrated"
 DAMPING = 0.01
-CALIBRATED_FORMATS = [name for name, format in FORMATS.items() if format.element.bits == 4]
+CALIBRATED_FORMATS = [name for name, format in TARGET_FORMATS.items() if format.element.bits == 4]
 
 
 def quantize_calibrated(
