@@ -23,6 +23,7 @@ from tests.support.gemm import (
     quantizer,
     sketched_weight,
 )
+from tests.support.k_quants import K_QUANTS
 
 THREADS = 8  # compiling takes most of the time
 
@@ -137,6 +138,12 @@ def products(array):
         dtype, w = FLOAT16 if tokens == 70 else BFLOAT16, weight(rows, depth)
         yield partial(cq.linear, array((tokens, depth), dtype), w, array((rows,), dtype))
         yield partial(cq.linear, array((tokens, rows), dtype), weight(rows, depth), transpose=True)
+
+    for tokens, name in itertools.product((1, 16, 70, 300), K_QUANTS):
+        w, indices = sketched_weight(array, name, 3, 90, 768), array((tokens, 2), INT32)
+        yield partial(cq.linear, array((tokens, 90), BFLOAT16), w[0], transpose=True)
+        yield partial(cq.linear, array((tokens, 768), BFLOAT16), w[1])
+        yield partial(cq.moe_linear, array((tokens, 768), BFLOAT16), indices, w)
 
     for tokens, rows in [(8, 4001), (13, 6001)]:
         yield partial(cq.linear, array((tokens, 4128), BFLOAT16), weight(rows, 4128))

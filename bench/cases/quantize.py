@@ -13,7 +13,7 @@ import cuquant as cq
 from bench.harness import Case, assert_close, ends, normal, values_of
 from bench.peers import quantize as peers
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType, Shape
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import TARGET_FORMATS
 
 SHAPE = (16384, 8192)
 EMBEDDINGS = (128256, 4096)
@@ -182,7 +182,7 @@ def _sweeps() -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for name, options, target in QUANTIZERS:
         yield encoding(cq.quantize, name, options, target)
-    for name in FORMATS:
+    for name in TARGET_FORMATS:
         yield decoding(name, {})
     yield decoding("int4", {"symmetric": False})
     yield decoding("fp8_e4m3", {"block": (128, 128)})

@@ -5,6 +5,7 @@
 //   void yield(loaded, at, pieces)   called by whole warps. Values past a piece's count are zeros
 #pragma once
 
+#include <quantize/k_quants.cuh>
 #include <quantize/rules.cuh>
 #include <quantize/slots.cuh>
 
@@ -181,6 +182,55 @@ struct DecodeAnywhere<Decode<T, Element, Inner, Outer>> {
     for (int i = 0; i < kVector; ++i) {
       const bool first = i == 0 || under_first >> i & 1;
       values[i] = exact_mul(first ? elements[0][i] : elements[1][i], first ? scales[0] : scales[1]);
+    }
+    *pieces = {Vector<T>::rounded(values), at};
+  }
+};
+
+// Dequantizes q4_k, q5_k and q6_k (quantize/k_quants.cuh). Rows are whole blocks, so a fragment's
+// index alone places it. Each word of a run holds two values of every fragment, so the four lanes
+// whose fragments make a run all load the whole of it.
+template <class T, class Element>
+struct DecodeKQuant {
+  using Value = T;
+  static constexpr int kPieces = 1;
+
+  struct Loaded {
+    Words<4> low;
+    Words<Element::kHighWords == 2 ? 2 : 1> high;
+    typename Element::Scales scales;
+  };
+
+  const u8* codes;
+  const u32* headers;
+
+  DEVICE Loaded load(Fragment at) const {
+    const u64 index = at.count > 0 ? at.index : 0, block = index / kBlockValues;
+    const u32 run = u32(index) / kRunValues % kBlockRuns;
+    const u8* bytes = codes + block * Element::kBlockBytes;
+    const u32* header = headers + block * kHeaderWords;
+    Loaded loaded{reinterpret_cast<const Words<4>*>(bytes)[run]};
+    if constexpr (Element::kHighWords > 0) {
+      loaded.high = reinterpret_cast<const decltype(loaded.high)*>(bytes + Element::kLowBytes)[run];
+    }
+    loaded.scales = {header[0], reinterpret_cast<const u16*>(header + 1)[run]};
+    return loaded;
+  }
+
+  DEVICE void yield(const Loaded& loaded, Fragment at, Piece<T>* pieces) const {
+    constexpr u32 kTwoTo23 = 0x4B000000;  // a float32 whose last mantissa bit is worth 1
+    constexpr float kOffset = 0x1p23f + (Element::kHasMinimum ? 0 : Element::kMiddle);
+    const u32 eighth = u32(at.column) / kVector % 4;  // which eight values of the run
+    const float scale = loaded.scales.scale(eighth / 2);
+    Floats values;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const u32 high = loaded.high.word[Element::high_index(i / 2)];
+      const u32 bytes = Element::codes_of(loaded.low.word[i / 2], high, i / 2, eighth / 2);
+      const u32 code = bytes >> eighth % 2 * 8 >> i % 2 * 16;
+      const float element = float_of(select_bits(Element::kCodeMask, code, kTwoTo23)) - kOffset;
+      values[i] = Element::kHasMinimum ? exact_fma(element, scale, -loaded.scales.minimum())
+                                       : exact_mul(element, scale);
     }
     *pieces = {Vector<T>::rounded(values), at};
   }

@@ -241,11 +241,14 @@ def test_gguf_gives_what_its_own_package_decodes(tmp_path, type_name):
         ("IQ4_NL", "int8", 9),
         ("IQ4_XS", "int8", 9),
         ("Q3_K", "int8", 10),
+        ("Q4_K", "q4_k", 4.625),
+        ("Q5_K", "q5_k", 5.625),
+        ("Q6_K", "q6_k", 6.625),
     ],
 )
 @pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
 def test_random_gguf_blocks_stay_packed_with_their_values(
-    tmp_path, type_name, format, bits, leading
+    backend, tmp_path, type_name, format, bits, leading
 ):
     kind = gguf.GGMLQuantizationType[type_name]
     values, nbytes = gguf.GGML_QUANT_SIZES[kind]
@@ -253,7 +256,8 @@ def test_random_gguf_blocks_stay_packed_with_their_values(
     q = cq.load(write_gguf(tmp_path / "m.gguf", {"w": (data, type_name)}))["w"]
     assert (q.format, 8 * q.nbytes / q.size) == (format, bits)
     with np.errstate(invalid="ignore"):  # some scales are NaN or infinite
-        np.testing.assert_array_equal(cq.dequantize(q), gguf.dequantize(data, kind), strict=True)
+        got, want = host(cq.dequantize(backend.put(q))), gguf.dequantize(data, kind)
+    np.testing.assert_array_equal(got, want, strict=True)
 
 
 def test_gguf_tensors_that_cannot_be_decoded(tmp_path):

@@ -15,7 +15,7 @@ import cuquant as cq
 from cuquant.checkpoints.convert import shards, weights
 from cuquant.checkpoints.model import selection
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import TARGET_FORMATS
 from tests.support.backends import has_gpu
 from tests.support.checkpoint_files import (
     E4M3,
@@ -87,7 +87,7 @@ def test_a_folder_converts_and_comes_back(model, device, capsys):
 @pytest.mark.parametrize(
     ("format", "flags", "options"),
     [
-        *((name, [], {}) for name in FORMATS),
+        *((name, [], {}) for name in TARGET_FORMATS),
         ("mxfp4", ["--scale-rule=floor"], {"scale_rule": "floor"}),
         ("nvfp4", ["--scale-rule=mse"], {"scale_rule": "mse"}),
         ("nvfp4", ["--block=16x16"], {"block": (16, 16)}),
@@ -345,7 +345,7 @@ def test_compare_measures_every_format_and_rule(tmp_path, small_slabs, device, c
     assert (report["tensors"], report["weights"]) == (2, 261 * 64 + 2 * 20 * 96)
     assert {(row["format"], row["scale_rule"], row["hadamard"]) for row in report["results"]} == {
         (name, rule, hadamard)
-        for name, format in FORMATS.items()
+        for name, format in TARGET_FORMATS.items()
         for rule in format.scale_rules
         for hadamard in (None, 32)
     }

@@ -17,13 +17,13 @@ from cuquant.core.arrays import (
     Spec,
     round_up,
 )
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import FORMATS, TARGET_FORMATS
 from cuquant.cuda.gemm.tilings import HOPPER
 from cuquant.interop import call
 from cuquant.ops.gemm.expert_gradients import DOT_BY_EXPERT, SUM_BY_EXPERT
 from cuquant.reference.elements import round_once
 from tests.differential.activations import draw_gate_options
-from tests.differential.weights import Weights, assert_product, product
+from tests.differential.weights import K_MULTIPLE, Weights, assert_product, product
 from tests.support.activations import GATED, factors, side_columns, textbook
 from tests.support.gemm import A8_FORMATS, QUANTIZING_TILING, forced, quantized, quantizer, unfused
 from tests.support.helpers import DTYPES, HALF_DTYPES, assert_same_bits, assert_within
@@ -31,7 +31,6 @@ from tests.support.sketch import SMALL_GPU
 
 WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**22: 0.05}  # values
 WORK_PER_WEIGHT = 2**22  # multiplications, if that leaves room for a few tokens
-K_MULTIPLE = 32
 MOST_TOKENS = 600
 MAX_EXPERTS = 1024
 QUANTIZED_SHARE, INVARIANT_SHARE = 0.3, 0.2  # of the families
@@ -45,7 +44,7 @@ def _a8_formats(case):
     """The kinds of a quantized x and its weight: mostly those of the 8-bit tensor cores."""
     family, fp8 = case.family, ("fp8_e4m3", "fp8_e4m3", "fp8_e5m2")
     if family.chance(0.2):
-        return Weights(case, family.choice(list(FORMATS))), _weights(case)
+        return Weights(case, family.choice(list(TARGET_FORMATS))), _weights(case)
     format = family.among("int8", "mxfp4", "int4", *fp8[1:])
     if format == "int8":
         return [Weights(case, format, family.among("tensor", "row")) for _ in range(2)]
@@ -64,7 +63,7 @@ def _bound_for_codes(want, terms, x, weight):
 def _with_quantized_inputs(case, experts=None):
     inputs, weights = _a8_formats(case)
     dtype, transpose = case.family.choice(DTYPES), case.family.chance(0.1)
-    rows, n, k = _draw_sizes(case, experts or 1)
+    rows, n, k = _draw_sizes(case, experts or 1, weights.k_multiple)
     n = round_up(n, K_MULTIPLE) if transpose else n
     weight = weights.draw(
         (*[experts] * (experts is not None), n, k),
@@ -102,13 +101,13 @@ def _assert_invariant(case, function, y, by_token, *others, **options):
     assert_same_bits(alone, y[chosen], "tokens by themselves")
 
 
-def _draw_sizes(case, experts=1):
+def _draw_sizes(case, experts=1, k_multiple=K_MULTIPLE):
     """M, N and K."""
     draws, budget = case.draws, case.budget(WEIGHT_BUDGETS)
-    units = max(budget // max(experts, 1) // K_MULTIPLE, 1)
+    units = max(budget // max(experts, 1) // k_multiple, 1)
     n, k = draws.shape(2, units, draws.randrange(2))
     n = round_up(n, draws.among(1, 1, 8, 16, 128) if units >= 128 * k else 1)
-    k = min(k, 512) * K_MULTIPLE
+    k = min(k * k_multiple, 2**14)
     most = max(case.larger * WORK_PER_WEIGHT // max(n * k, 1), 16)
     return draws.length(min(most, draws.among(17, 70, MOST_TOKENS))), n, k
 
@@ -125,7 +124,7 @@ def linear(case):
     family, draws, weights = case.family, case.draws, _weights(case)
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
-    rows, n, k = _draw_sizes(case)
+    rows, n, k = _draw_sizes(case, 1, weights.k_multiple)
     weight = weights.draw((n, k), extreme_for=dtype)
     matrix = weight.values if transpose else weight.values.T
     batch = draws.divisor(rows)
@@ -173,13 +172,13 @@ def gated_linear(case):
     family, draws = case.family, case.draws
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.15)
     result_dtype, name = family.among(dtype, dtype, FLOAT32), family.choice(GATED)
-    rows, n, k = _draw_sizes(case)
+    kind = family.weighted({"packed": 5, "plain": 2, "quantized x": 3})
+    inputs, weights = _a8_formats(case) if kind == "quantized x" else (None, _weights(case))
+    rows, n, k = _draw_sizes(case, 1, K_MULTIPLE if kind == "plain" else weights.k_multiple)
     interleave = family.among(0, 0, 0, 1, 1, 8)
     n = round_up(n, K_MULTIPLE if transpose else 2 * max(interleave, 1))
     bias = _draw_bias(case, (k if transpose else n,))
-    kind = family.weighted({"packed": 5, "plain": 2, "quantized x": 3})
     if kind == "quantized x":
-        inputs, weights = _a8_formats(case)
         x, weight = inputs.draw((rows, n if transpose else k)), weights.draw((n, k))
         matrix, addend = (
             weight.values if transpose else weight.values.T,
@@ -194,7 +193,7 @@ def gated_linear(case):
             values = draws.normal((n, k), dtype, 0.1)
             placed, values, rounding = case.put(values), values.astype(FLOAT64), 0
         else:
-            weight = (weights := _weights(case)).draw((n, k))
+            weight = weights.draw((n, k))
             placed, values, rounding = weights.put(weight), weight.values, weight.rounding(dtype)
         both, bound = product(x, values if transpose else values.T, bias, rounding, False, False)
         operands = case.put(x), placed
@@ -267,7 +266,7 @@ def moe_linear(case):
     family, weights, experts = case.family, _weights(case), _draw_experts(case)
     dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
-    assignments, n, k = _draw_sizes(case, experts)
+    assignments, n, k = _draw_sizes(case, experts, weights.k_multiple)
     weight = weights.draw((experts, n, k), extreme_for=dtype)
     n, k = (k, n) if transpose else (n, k)
     indices, is_real = _draw_routing(case, assignments, experts)
@@ -339,10 +338,11 @@ def quantizing_moe(case):
 def moe(case):
     family, draws, weights, experts = case.family, case.draws, _weights(case), _draw_experts(case)
     dtype = family.choice(HALF_DTYPES)
-    name = family.choice(GATED)
-    assignments, hidden, k = _draw_sizes(case, 3 * experts)
-    hidden = round_up(hidden, K_MULTIPLE)
-    k = min(k, round_up(max(WEIGHT_BUDGETS) // max(experts * hidden, 1), K_MULTIPLE))
+    name, multiple = family.choice(GATED), weights.k_multiple
+    experts = min(experts, max(WEIGHT_BUDGETS) // multiple**2)
+    assignments, hidden, k = _draw_sizes(case, 3 * experts, multiple)
+    hidden = round_up(hidden, multiple)
+    k = min(k, round_up(max(WEIGHT_BUDGETS) // max(experts * hidden, 1), multiple))
     interleave = family.among(0, 0, 1, 1, 2, 4, 8, 16, 32, draws.divisor(hidden))
     options = draw_gate_options(draws, name)
     gate_up = weights.draw((experts, 2 * hidden, k))

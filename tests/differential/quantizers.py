@@ -16,12 +16,13 @@ from cuquant.core.arrays import (
     UINT64,
     ceil_div,
 )
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import FORMATS, K_BLOCK, TARGET_FORMATS
 from cuquant.cuda.elementwise.drivers import PATCH_ROWS
 from cuquant.cuda.on_chip import around_axis
 from tests.differential.draws import RANKS
 from tests.support.backends import BACKENDS
 from tests.support.helpers import DTYPES, assert_same_bits, assert_same_parts
+from tests.support.k_quants import K_QUANTS, random_k_quant
 
 SPARE_PATCHES = 6
 
@@ -44,7 +45,7 @@ class Quantizing:
 
     def __init__(self, case, name=None, stores_codes=True):
         self._case, family = case, case.family
-        name = name or family.choice(list(FORMATS))
+        name = name or family.choice(list(TARGET_FORMATS))
         format, block = FORMATS[name], draw_block(family, name)
         takes, is_tiled = format.scaling.options, isinstance(block, tuple)
         self.is_delayed = format.scaling.may_be_delayed and family.chance(0.2)
@@ -171,7 +172,7 @@ def check_fusion(case, quantizing, unfused, function, *arguments, **options):
 
 
 def _operands(case, stores_codes=True):
-    quantizing = Quantizing(case, case.in_turn(FORMATS), stores_codes)
+    quantizing = Quantizing(case, case.in_turn(TARGET_FORMATS), stores_codes)
     dtype = case.family.choice(DTYPES)
     return case.draws.any_values(draw_shape(case, quantizing), dtype), *quantizing.pair()
 
@@ -191,10 +192,20 @@ def fake_quantize(case):
     assert_same_state(ours, theirs)
 
 
+def _draw_k_quant(case, format, ndim):
+    *leading, blocks = case.draws.shape(ndim, max(case.budget() // K_BLOCK, 1))
+    shape = (*leading, blocks * K_BLOCK)
+    return random_k_quant(case.draws.numpy, format, shape, exact_terms=False)
+
+
 def dequantize(case):
     dtype = case.family.among(None, *DTYPES)
-    x, _, theirs = _operands(case)
-    q = cq.quantize(x, theirs)
+    if case.family.chance(0.2):
+        q = _draw_k_quant(case, case.family.choice(K_QUANTS), case.draws.among(1, 2, 3))
+        q = q.mT if q.ndim > 1 and case.draws.chance(0.3) else q
+    else:
+        x, _, theirs = _operands(case)
+        q = cq.quantize(x, theirs)
     if case.draws.chance(0.3):  # codes and scales that no quantizer of ours would give
         for part in (q.data, q.scales):
             part[...] = case.draws.bits(part.shape, part.dtype)
@@ -207,7 +218,9 @@ def embedding(case):
     format = case.in_turn([*FORMATS, None])
     dtype, index_dtype = family.among(None, *DTYPES), family.among("i4", "i8", "u4", "u8")
     table = draws.any_values(draws.shape(2, case.budget()), family.choice(DTYPES))
-    if format is not None:
+    if format in K_QUANTS:
+        table = _draw_k_quant(case, format, 2)
+    elif format is not None:
         options = {"block": family.choice(FORMATS[format].blocks)}
         if format == "int4":
             options["symmetric"] = family.chance(0.5)

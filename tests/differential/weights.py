@@ -8,10 +8,12 @@ import numpy as np
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
-from cuquant.core.formats import FORMATS, INT4_ZERO, Scheme
+from cuquant.core.formats import FORMATS, INT4_ZERO, K_BLOCK, Scheme
 from tests.differential.quantizers import draw_block
 from tests.support.helpers import DTYPES, assert_within, ulp
+from tests.support.k_quants import random_k_quant
 
+K_MULTIPLE = 32
 FLOAT32_MAX = float(np.finfo(FLOAT32).max)
 FLOAT32_TINY = 2.0**-126
 # Limits that docs/matmul.md states.
@@ -44,6 +46,7 @@ class Weights:
         symmetric = "symmetric" not in takes or family.chance(0.5)
         self._scheme = Scheme(format, block, row_scaled=row_scaled, symmetric=symmetric)
         self._scale_dtype = family.choice(DTYPES)
+        self.k_multiple = K_BLOCK if self._format.is_k_quant else K_MULTIPLE
 
     def draw(self, shape, extreme_for=None, exponent=0):
         """A product with unit values is about 2^exponent.
@@ -51,6 +54,10 @@ class Weights:
         Given the dtype of x as `extreme_for`, scales may instead be any that it can meet.
         """
         draws, format, scheme = self._case.draws, self._format, self._scheme
+        if format.is_k_quant:  # its float16 scales leave no room for extremes
+            size = 2.0**exponent / np.sqrt(max(shape[-1], 1))
+            packed = random_k_quant(draws.numpy, format.name, shape, size)
+            return Weight(packed, cq.dequantize(packed, FLOAT32).astype(FLOAT64), True)
         specs = scheme.parts(shape, None, self._scale_dtype)
         size = exponent + np.log2(4 / format.element.largest / np.sqrt(max(shape[-1], 1)))
         spread, is_dyadic = 1.5, draws.chance(0.5)

@@ -10,11 +10,13 @@ from cuquant.core.arrays import BFLOAT16
 from cuquant.cuda.gemm import choice, gather, launches, operands, router, tilings
 from cuquant.ops.gemm.moe import MAX_EXPERTS
 from tests.support.gemm import A8_FORMATS, WEIGHTS, forced, sketched_weight, tilings_for
+from tests.support.k_quants import K_QUANTS
 from tests.support.sketch import DEVICES, H100, Planner
 
 nvrtc = pytest.importorskip("tests.support.nvrtc", reason="needs cuda-bindings")
 
 FORMATS = [*((None, weight) for weight in WEIGHTS), *A8_FORMATS]
+FORMATS += [(None, weight) for weight in K_QUANTS]
 
 
 def assert_in_cpp(headers, conditions, architecture=90):

@@ -5,7 +5,7 @@ import pytest
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT32
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import TARGET_FORMATS
 from cuquant.reference.elements import NF4_MIDPOINTS, NF4_VALUES, round_once
 from tests.support.helpers import assert_same_bits, assert_same_parts, case_id, host, normal
 from tests.support.quantizers import QUANTIZERS, quantizer
@@ -114,7 +114,7 @@ def test_zeros_decode_to_zero(backend, options):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TARGET_FORMATS)
 def test_a_scale_never_hides_nan_or_infinity(backend, name, bad):
     """Row i has it at place i of its first block. The second block must not notice."""
     options = {"nvfp4": {"scale": 0.01}, "nf4": {}}.get(name, {"block": 32})

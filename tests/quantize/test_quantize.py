@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
-from cuquant.core.formats import E2M1, FORMATS, FP8_SCALING, MX_RULES, MX_SCALING, Format
+from cuquant.core.formats import (
+    E2M1,
+    FORMATS,
+    FP8_SCALING,
+    MX_RULES,
+    MX_SCALING,
+    TARGET_FORMATS,
+    Format,
+)
 from cuquant.cuda.elementwise import drivers, fusion
 from tests.support.helpers import (
     DTYPES,
@@ -52,7 +60,7 @@ def test_every_value_under_a_given_scale(any_kernels, name):
         check(any_kernels, every_value(BFLOAT16), cq.Quantizer(name, block="tensor", scale=scale))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TARGET_FORMATS)
 def test_every_code_decodes(any_kernels, name):
     q = cq.quantize(normal((256, 512)), name)
     q.data.view(np.uint8)[:] = np.arange(q.data.shape[1]) % 256

@@ -14,7 +14,8 @@ from cuquant.cuda.gemm.candidates import can_split_k, candidates
 from cuquant.cuda.gemm.tilings import GemmTiling, GemvTiling
 from cuquant.interop import gpu_kind
 from tests.support.helpers import assert_within, normal, ulp, varied
-from tests.support.sketch import Planner
+from tests.support.k_quants import K_QUANTS, random_k_quant
+from tests.support.sketch import H100, Planner
 
 # A weight for each way in which the kernels read one. The first are what models come in.
 COMMON_WEIGHTS = {
@@ -112,12 +113,14 @@ def quantizer(name):
 
 def packed_weight(name, *shape, seed=1):
     """Of a model's size, with scales that differ enough for a misplaced one to show."""
+    if name in K_QUANTS:
+        return random_k_quant(np.random.default_rng(seed), name, shape)
     return quantized(name, varied(shape, FLOAT32, seed).clip(-50, 50) / 16)
 
 
 def sketched_weight(array, name, *shape):
     """`array(shape, dtype)` makes each part."""
-    like = quantized(name, np.zeros((1, 32)))
+    like = packed_weight(name, 1, 256) if name in K_QUANTS else quantized(name, np.zeros((1, 32)))
     data, scales, tensor_scale = like.scheme.parts(shape, None, like.dtype)[:3]
     return cq.QuantizedArray(
         array(*data),
@@ -156,6 +159,8 @@ def exact_values(weight):
             ..., : weight.shape[-2], : weight.shape[-1]
         ]
 
+    if weight.format in K_QUANTS:  # which other tests hold to the gguf package's values
+        return cq.dequantize(weight, FLOAT32).astype(FLOAT64)
     values, scales = weight.elements().astype(FLOAT64), weight.scales
     if weight.zero_points is not None:
         values += 8.0 - spread(weight.zero_points)
@@ -223,14 +228,22 @@ def assert_gpu_product(y, x, weight, bias, transpose=False):
     assert not wrong.any(), f"{wrong.sum()} of {y.shape} wrong, first at {wrong.argmax()}"
 
 
-def tilings_for(device, name, transpose=False, inputs=None, dtype=BFLOAT16, **options):
-    """Every tiling that the planner has for this weight, and perhaps this kind of quantized x."""
-    array = Planner(device)
-    x = sketched_weight(array, inputs, 64, 32) if inputs else array((64, 32), dtype)
+def _problem_of(device, name, transpose=False, inputs=None, dtype=BFLOAT16, **options):
+    array, shape = Planner(device), (256, 256)
+    x = sketched_weight(array, inputs, *shape) if inputs else array(shape, dtype)
     with mock.patch.object(choice, "choose", wraps=choice.choose) as choose:
-        weight = array((32, 32), dtype) if name == "plain" else sketched_weight(array, name, 32, 32)
+        weight = array(shape, dtype) if name == "plain" else sketched_weight(array, name, *shape)
         cq.linear(x, weight, transpose=transpose, **options)
-    return candidates(*choose.call_args.args)
+    return choose.call_args.args[1]
+
+
+def kind_of_weight(name):
+    return _problem_of(H100, name).weight
+
+
+def tilings_for(device, *arguments, **options):
+    """Every tiling that the planner has for this weight, and perhaps this kind of quantized x."""
+    return candidates(device, _problem_of(device, *arguments, **options))
 
 
 @contextmanager

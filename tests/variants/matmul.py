@@ -17,6 +17,7 @@ from tests.support.gemm import (
     tilings_for,
 )
 from tests.support.helpers import HALF_DTYPES
+from tests.support.k_quants import K_QUANTS
 from tests.support.sketch import DEVICES, H100
 from tests.variants import ARCHITECTURES
 
@@ -126,6 +127,7 @@ CASES += [
     {**case, "activation": "swiglu"}
     for case in in_turn([PLANNED[10], PLANNED[7], PLANNED[13]], [HOPPER], ["int4-zeros", "nvfp4"])
 ]
+CASES += in_turn([*TILINGS[1::2], *PLANNED], [HOPPER, HOPPER, HOPPER, 80], K_QUANTS[::-1])
 
 
 def call(array, case):
@@ -157,9 +159,10 @@ def call(array, case):
             **options,
         )
     else:
-        tokens, down = case["tokens"], weight(32, 2880, 2880)
-        routed = rows_of_x(tokens, 2880), array((tokens, 4), np.int32)
-        weights = array((tokens, 4), np.float32), weight(32, 5760, 2880), down
+        width = 3072 if case["weight"] in K_QUANTS else 2880
+        tokens, down = case["tokens"], weight(32, width, width)
+        routed = rows_of_x(tokens, width), array((tokens, 4), np.int32)
+        weights = array((tokens, 4), np.float32), weight(32, 2 * width, width), down
         inputs = quantizer(case["quantizes"]) if "quantizes" in case else None
         cq.moe(*routed, *weights, interleave=tokens // 16 % 2, quantize_inputs=inputs, **options)
         if inputs:  # other cases cover the kernels that do not quantize on the way

@@ -4,7 +4,15 @@ import math
 
 import numpy as np
 
-from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT8, ceil_div, next_power_of_two
+from cuquant.core.arrays import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    UINT8,
+    ceil_div,
+    next_power_of_two,
+    round_up,
+)
 from cuquant.core.options import AttentionOptions
 from cuquant.cuda.attention import operands, tiling
 from cuquant.cuda.attention.operands import Cache
@@ -58,6 +66,11 @@ def attention(plan: Plan, options: AttentionOptions, q: Buffer, *buffers: Buffer
         "AttentionConfig", q.dtype, keys.format, values.format, head_dim, has_softcap, *tiles
     )
     ctas_per_sm = tiles.ctas_per_sm(plan.device, problem)
+    requested_bytes = shared_bytes + schedule.inbox_bytes(problem)
+    if tiles.teams == 8:
+        # The grid has one CTA for each SM. Under PDL they start while the previous kernel still
+        # holds some SMs, and would pair up on the others if two had room there.
+        requested_bytes = max(requested_bytes, round_up(plan.device.shared_bytes // 2 + 1, 128))
     plan.launch(
         kernel("attention/attention.cu", "attention", config, ctas_per_sm, shared_bytes),
         problem.kv_heads * row_tiles * schedule.splits,
@@ -65,7 +78,7 @@ def attention(plan: Plan, options: AttentionOptions, q: Buffer, *buffers: Buffer
         *(queries, keys.arrays, values.arrays, _scoring(options, head_dim), splits),
         np.int32(schedule.prefetched_tiles),
         out,
-        shared_bytes=shared_bytes + schedule.inbox_bytes(problem),
+        shared_bytes=requested_bytes,
         cluster=schedule.splits if schedule.is_cluster else 1,
     )
     if scratch:

@@ -33,6 +33,15 @@ def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
     gather(plan, source, layout, target)
 
 
+def aligned(plan: Plan, source: Buffer, alignment: int) -> Buffer:
+    """`source`, or a copy if its address is not a multiple of `alignment`."""
+    if source.misalignment % alignment == 0:
+        return source
+    target = plan.scratch(*source.spec)
+    copy(plan, source, target)
+    return target
+
+
 def _transposed_shape(layout: Layout) -> Shape | None:
     """The shape in memory of a view that is dense matrices of values, each transposed."""
     steps, size = _merged(layout.steps), layout.dtype.itemsize

@@ -7,7 +7,7 @@ from cuquant.core.arrays import Spec, ceil_div
 from cuquant.core.checks import axis_index
 from cuquant.core.formats import FORMATS, Parts
 from cuquant.core.options import Decoding, Lookup, Recipe
-from cuquant.cuda.elementwise import drivers, sinks, slots
+from cuquant.cuda.elementwise import copy, drivers, sinks, slots
 from cuquant.cuda.elementwise.fusion import Target, emit
 from cuquant.cuda.runtime.params import Buffer, Struct, divider, instance, struct
 from cuquant.cuda.runtime.plan import Plan, kernel
@@ -34,6 +34,9 @@ def _decoder(
     """The `Decode` source of an array's parts."""
     (scheme, shape, dtype), (data, scales, tensor_scale, _, zero_points) = decoding, parts
     format, moved, block = FORMATS[scheme.format], scheme.moved(shape), scheme.block
+    if format.is_k_quant:
+        headers = copy.aligned(plan, scales, 4)
+        return struct("DecodeKQuant", dtype, format.element.name, codes=data, headers=headers)
     byte_type = format.scaling.byte_type
     encoding = _BYTE_ENCODINGS[byte_type] if byte_type else instance("FloatScale", scales.dtype)
     inner = _stored(plan, encoding, scales, slots.of_block(block, moved, groups))

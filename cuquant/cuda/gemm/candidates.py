@@ -101,7 +101,7 @@ def candidates(device: Device, problem: Problem) -> list[GemmTiling]:
     if problem.transpose and problem.weight.is_plain:
         table = HOPPER_PLAIN_TRANSPOSED if is_hopper else PORTABLE_PLAIN_TRANSPOSED
     elif problem.transpose:
-        chunk_tiles = ceil_div(8 * CHUNK_BYTES // problem.weight.element.bits, MMA_ROWS)
+        chunk_tiles = ceil_div(8 * CHUNK_BYTES // problem.weight.chunk_bits, MMA_ROWS)
         table = (HOPPER_TRANSPOSED if is_hopper else PORTABLE_TRANSPOSED)[chunk_tiles]
     elif is_hopper:
         table = HOPPER_FORWARD + (HOPPER_SWAPPED if _can_swap(problem) else ())

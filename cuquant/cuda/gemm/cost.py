@@ -72,7 +72,7 @@ def _step_time(rates: Rates, problem: Problem, tiling: GemmTiling, ctas: int) ->
     """The time of one K step, where `ctas` CTAs share an SM."""
     weight, tiles = problem.weight, tiling.wgmma_tiles
     instructions = _instructions(problem, tiling)
-    scale_bytes = tiling.block_n * STEP_K * (weight.bytes_per_value - weight.element.bits / 8)
+    scale_bytes = tiling.block_n * STEP_K * (weight.bytes_per_value - weight.chunk_bits / 8)
     issuing = (
         tiles * instructions * rates.decoding
         + tiling.reorders_x * tiling.block_m * rates.reordering

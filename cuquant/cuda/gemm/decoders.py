@@ -2,7 +2,19 @@
 
 from typing import NamedTuple
 
-from cuquant.core.formats import E2M1, E4M3, E5M2, INTEGER4, INTEGER8, NF4, PLAIN, Element
+from cuquant.core.formats import (
+    E2M1,
+    E4M3,
+    E5M2,
+    INTEGER4,
+    INTEGER8,
+    NF4,
+    PLAIN,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Element,
+)
 
 
 class Decoder(NamedTuple):
@@ -12,6 +24,7 @@ class Decoder(NamedTuple):
     can_reorder_x: bool = False  # whether Reader<kReorderedX> takes these codes
     max_mma_tiles: int = 1  # for each warp in x W^T: see formats/packing.cuh
     shared_table_instructions: float | None = None  # to decode by a shared-memory table (NF4)
+    high_bits: int = 0  # of each code, which lie outside its chunk: see formats/k_quants.cuh
 
 
 DECODERS = {
@@ -23,5 +36,8 @@ DECODERS = {
     INTEGER8: Decoder(5.0, 4.5, INTEGER8),
     E4M3: Decoder(5.0, 4.5, E4M3),
     E5M2: Decoder(5.0, 4.5, E5M2),
+    Q4_K: Decoder(2.75, 5.0, None, max_mma_tiles=2),
+    Q5_K: Decoder(4.0, 6.0, None, max_mma_tiles=2, high_bits=1),
+    Q6_K: Decoder(4.0, 6.0, None, max_mma_tiles=2, high_bits=2),
     PLAIN: Decoder(1.0, 2.0, None),
 }

@@ -140,7 +140,7 @@ def _tensor_maps(plan: Plan, tiling: GemmTiling, x: Buffer, weight: Weight) -> d
         rows=weight.rows,
         columns=weight.row_bytes,
         box_rows=tile_rows,
-        box_columns=tile_columns * weight.element.bits // 8,
+        box_columns=tile_columns * weight.kind.chunk_bits // 8,
         interleaves_halves=weight.interleaves_halves,
     )
     has_tma = plan.device.architecture == HOPPER

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cuquant.core.arrays import BFLOAT16, DType, ceil_div
-from cuquant.core.formats import PLAIN, Element
+from cuquant.core.formats import PLAIN, Q4_K, Q5_K, Q6_K, Element
 from cuquant.cuda.gemm.decoders import DECODERS, Decoder
 
 
@@ -13,7 +13,7 @@ class WeightKind(NamedTuple):
     # only scales are per-channel or per-tensor ones that the epilogue applies.
     span: int | None
     scale_bytes: int = 1
-    has_zero_points: bool = False
+    has_zero_points: bool = False  # or minimums, in q4_k and q5_k
     has_2d_groups: bool = False  # a scale covers several rows
     has_128x128_scales: bool = False
     # The weight has 128 x 128 scales, but the kernel interleaves its two halves. So one scale
@@ -23,6 +23,15 @@ class WeightKind(NamedTuple):
     @property
     def decoder(self) -> Decoder:
         return DECODERS[self.element]
+
+    @property
+    def chunk_bits(self) -> int:
+        """The bits of each code that the kernels load in 16-byte chunks."""
+        return self.element.bits - self.decoder.high_bits
+
+    @property
+    def is_k_quant(self) -> bool:
+        return self.element in (Q4_K, Q5_K, Q6_K)
 
     @property
     def is_sub_byte(self) -> bool:

@@ -50,7 +50,7 @@ class GemvTiling:
 
     def shared_bytes(self, problem: Problem) -> int:
         """Dynamic shared memory: `StagedShared`, which has two K steps of x for each warp."""
-        step_k = 4 * CHUNK_BYTES * 8 // problem.weight.element.bits
+        step_k = 4 * CHUNK_BYTES * 8 // problem.weight.chunk_bits
         rings = 2 * self.warps * self.block_m * step_k * problem.input_bytes
         return rings + self.accumulator_bytes if self.staged else 0
 
@@ -105,7 +105,7 @@ class GemmTiling:
 
     def ring_bytes(self, problem: Problem) -> int:
         """The size of all the stages' x and codes."""
-        bits = 8 * problem.input_bytes * self.block_m + problem.weight.element.bits * self.block_n
+        bits = 8 * problem.input_bytes * self.block_m + problem.weight.chunk_bits * self.block_n
         return self.stages * self.block_k * bits // 8
 
     def _scales_bytes(self, problem: Problem) -> int:
@@ -117,7 +117,8 @@ class GemmTiling:
             return 4 * self.block_m + 8 * (rows if weight.span else 2)  # PromotionScales
         spans = ceil_div(columns, weight.span) if weight.span else 0
         pitch = rows + (8 if weight.span == 16 else 16)
-        return max(2 * (1 + weight.has_zero_points) * spans * pitch, 16) + 16  # FactorScales
+        factors = max(2 * (1 + weight.has_zero_points) * spans * pitch, 16) + 16  # FactorScales
+        return factors + rows * columns * weight.decoder.high_bits // 8  # WithHighBits
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `GemmConfig::Shared`."""

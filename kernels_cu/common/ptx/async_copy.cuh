@@ -12,6 +12,19 @@ DEVICE void copy_async(void* target, const void* source, bool present) {
                : "memory");
 }
 
+// Copies 8 or 16 bytes. Only 16 can bypass L1.
+template <int kBytes>
+DEVICE void copy_async_bytes(void* target, const void* source) {
+  if constexpr (kBytes == 16) {
+    copy_async(target, source, true);
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+                 :
+                 : "r"(shared_address(target)), "l"(source), "n"(kBytes)
+                 : "memory");
+  }
+}
+
 // Closes a commit group: this thread's copy_async calls since the last commit.
 DEVICE void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -3,10 +3,11 @@
 // scales.cuh defines "group" and "span".
 //
 // Layout:   codes are [experts, rows, chunks], where a "chunk" is 16 bytes: one vector load. Scales
-//           and zero points are laid out as their policies say (scales.cuh).
+//           and zero points are laid out as their policies say (scales.cuh). A K-quant's rows also
+//           hold high bits, which `chunks` does not count (k_quants.cuh).
 #pragma once
 
-#include <matmul/formats/factors.cuh>
+#include <matmul/formats/k_quants.cuh>
 
 // Row orders. Each maps the index of a row, as a kernel counts them, to its index in memory.
 
@@ -31,6 +32,8 @@ struct Weight {
   static constexpr int kChunkValues = 8 * kChunkBytes / kBits;
   static constexpr int kSpan = Scale::Layout::kSpan;
   static constexpr bool kHasZeroPoints = kSame<Zero, ZeroPoints>;
+  static constexpr bool kHasAddends = kHasMinimum<Element>;
+  static constexpr int kHighBits = kHighBitsOf<Element>;
   // This is about the order of rows. The GEMM's ReadMode kInOrder is about the order along K.
   static constexpr bool kIsInOrder = kSame<Order, AsStored>;
 
@@ -44,9 +47,16 @@ struct Weight {
   DEVICE static int byte_of(int column) {
     if constexpr (kBits > 8) {
       return column * (kBits / 8);
+    } else if constexpr (kHighBits > 0) {
+      return u32(column) / 2 + u32(column) / kBlockValues * (kBlockValues * kHighBits / 8);
     } else {
       return u32(column) / (8 / kBits);
     }
+  }
+
+  // A chunk's index in its row in memory.
+  DEVICE static int stored_chunk(int chunk) {
+    return kHighBits > 0 ? chunk + u32(chunk) / kBlockRuns * (2 * kHighBits) : chunk;
   }
 
   DEVICE int columns() const { return chunks * kChunkValues; }
@@ -56,7 +66,7 @@ struct Weight {
   DEVICE i64 row_index(int expert, int row) const { return i64(expert) * rows + stored_row(row); }
 
   DEVICE const Words<4>* row_codes(int expert, int row) const {
-    return codes + row_index(expert, row) * chunks;
+    return codes + row_index(expert, row) * stored_chunk(chunks);
   }
 
   DEVICE i64 scale_index(int expert, int row, int column) const {
@@ -68,7 +78,9 @@ struct Weight {
 // two, for two rows or two spans.
 struct PairScales {
   u32 factors;
-  u32 zeros;  // Half<T>::kMagic + zero point, since the Int4 decoder gives kMagic + code
+  // Half<T>::kMagic + zero point, since the Int4 decoder gives kMagic + code. For q4_k and q5_k it
+  // is the addend instead.
+  u32 zeros;
 
   // One of the two, copied to both halves.
   DEVICE PairScales of_half(int half) const {
@@ -108,6 +120,7 @@ struct Dequantizer {
 
   DEVICE static u32 scaled(u32 pair, PairScales scales) {
     pair = minus_zero_point(pair, scales.zeros);
+    if constexpr (W::kHasAddends) return fma_pairs<T>(pair, scales.factors, scales.zeros);
     return W::Scale::kHasGroups ? multiply_pairs<T>(pair, scales.factors) : pair;
   }
 

@@ -97,8 +97,12 @@ struct GemmConfig {
 
   using ScalesA8 = typename Choose<kReadMode == kSwapped, NoStageScales,
                                    PromotionScales<Input, W, kBlockM, kWeightRows>>::Type;
-  using StageScales =
-      typename Choose<kIsA8, ScalesA8, FactorScales<W, kWeightRows, kRowSpans, kTransposed>>::Type;
+  using Planes = FactorScales<W, kWeightRows, kRowSpans, kTransposed>;
+  using ScalesA16 = typename Choose<
+      (W::kHighBits > 0),
+      WithHighBits<Planes, kWeightRows, kWeightColumns * W::kHighBits / 8, kLaneChannels>,
+      Planes>::Type;
+  using StageScales = typename Choose<kIsA8, ScalesA8, ScalesA16>::Type;
 
   struct Shared {
     Stage stages[kStages];

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <matmul/gemm/k_loop.cuh>
+#include <matmul/gemm/k_quant_stage.cuh>
 #include <matmul/gemm/tf32_stage.cuh>
 
 // Accumulates one tile of y. With kShrinksM, a tile with few tokens uses a narrower MMA: kActiveM

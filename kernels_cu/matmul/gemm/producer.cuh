@@ -5,6 +5,7 @@
 //           K blocks to wait for them.
 #pragma once
 
+#include <matmul/gemm/k_quant_stage.cuh>
 #include <matmul/gemm/producer_scales_a8.cuh>
 
 template <class Input, class W>
@@ -98,7 +99,8 @@ struct Producer {
          row += kWarp / C::kRowChunks) {
       const bool present = at.row + row < weight.rows && chunk < weight.chunks;
       copy_async(target.codes + swizzled<C::kRowBytes>(row, own_chunk),
-                 present ? weight.row_codes(at.expert, at.row + row) + chunk : weight.codes,
+                 present ? weight.row_codes(at.expert, at.row + row) + W::stored_chunk(chunk)
+                         : weight.codes,
                  present);
     }
   }
@@ -166,14 +168,19 @@ struct Producer {
     } else {
       copy_codes(shared.stages[state.stage], work.origin<C>(k_block));
       copy_x(shared.stages[state.stage], work.tokens, k_block);
-      tie_copies_to(shared.full[state.stage]);
     }
+    if constexpr (W::kHighBits > 0) {
+      copy_high_bits<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
+    }
+    if constexpr (!kHopper || W::kHighBits > 0) tie_copies_to(shared.full[state.stage]);
   }
 
   // Waits until the stage is empty, fills it, and signals the consumers.
   DEVICE void fill(typename C::PipelineState state, const Work& work, int k_block) const {
     start_copies(state, work, k_block);
-    if constexpr (!C::kIsA8) {
+    if constexpr (kIsKQuant<typename W::Element>) {
+      load_headers<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
+    } else if constexpr (!C::kIsA8) {
       load_scales<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
     } else if constexpr (C::kReadMode != kSwapped) {
       PromotionScaleLoader<C>(operands.x, operands.weight, work, k_block)

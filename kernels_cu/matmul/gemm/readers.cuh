@@ -55,14 +55,14 @@ DEVICE u32 halves_selector(bool swaps) {
   return kept_in_register(swaps ? 0x1032 : 0x3210);
 }
 
-template <class C, ReadMode = C::kReadMode,
-          bool kIsPlain = kSame<typename C::Weight::Element, Plain>>
+// Those for K-quants are in k_quant_stage.cuh.
+template <class C, ReadMode = C::kReadMode, class Element = typename C::Weight::Element>
 struct Reader;
 
 // x is in its stored order, so each lane must pick exactly its own pairs out of a row.
 // formats/packing.cuh says how, for each width of code.
-template <class C, bool kIsPlain>
-struct Reader<C, kInOrder, kIsPlain> {
+template <class C, class Element>
+struct Reader<C, kInOrder, Element> {
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
   using Codes = typename DecodeOf<C>::Codes;
@@ -99,7 +99,12 @@ struct Reader<C, kInOrder, kIsPlain> {
     for (int i = 0; i < C::kLaneChannels; ++i) {
       raw.codes[i] = read_row(stage, i, step);
     }
-    if (step * kStepK % C::kSpan != 0) return raw;
+    read_scales(raw, scales, step);
+    return raw;
+  }
+
+  DEVICE void read_scales(Raw& raw, const StageScales& scales, int step) const {
+    if (step * kStepK % C::kSpan != 0) return;
 #pragma unroll
     for (int i = 0; i < kStepSpans * C::kMmaTilesN; ++i) {
       const int span = i / C::kMmaTilesN, n_tile = i % C::kMmaTilesN;
@@ -108,7 +113,6 @@ struct Reader<C, kInOrder, kIsPlain> {
       scales.template read<1>(&target, of_span + (first_scale ^ n_tile * sizeof(u32)));
       if constexpr (kFlip == 1) target = permuted(selector, target);
     }
-    return raw;
   }
 
   DEVICE static Fragments<C::kMmaTilesN> decode(const Raw& raw) {
@@ -131,8 +135,8 @@ struct Reader<C, kInOrder, kIsPlain> {
 // For 4-bit codes. Lane 4g + t loads chunk t of each of its rows, once for the K block, and decodes
 // one whole word of it in each step, which takes the fewest instructions. That visits K in a
 // permuted order, and the producer has permuted x to match (Producer::reorder_x).
-template <class C>
-struct Reader<C, kReorderedX, false> {
+template <class C, class Element>
+struct Reader<C, kReorderedX, Element> {
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
   using Codes = typename DecodeOf<C>::Codes;
@@ -200,8 +204,8 @@ struct Reader<C, kReorderedX, false> {
 // For x W, where the channels lie along the rows of W. A warp takes one chunk of each row. A
 // transposing ldmatrix gives lane 4g + t a word with the g-th 16 bits of that chunk from rows 2t
 // and 2t + 1, and the decoder makes a pair for each column in it.
-template <class C>
-struct Reader<C, kTransposedW, false> {
+template <class C, class Element>
+struct Reader<C, kTransposedW, Element> {
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
   static constexpr int kFlip = 0;
@@ -248,7 +252,7 @@ struct Reader<C, kTransposedW, false> {
 // For x W with 16-bit weights. A transposing ldmatrix would give a lane channels that are 8 apart,
 // so it loads its two channels as one word from rows 2t and 2t + 1, and transposes those itself.
 template <class C>
-struct Reader<C, kTransposedW, true> {
+struct Reader<C, kTransposedW, Plain> {
   using Stage = typename C::Stage;
   using StageScales = typename C::StageScales;
   static constexpr int kFlip = 0;

@@ -5,14 +5,15 @@
 #include <matmul/formats/weight.cuh>
 
 // For a 16-bit x: a plane of 16-bit factors (formats/factors.cuh), [spans, rows of W], and a second
-// plane for zero points if there are any.
+// plane for zero points or addends if there are any.
 template <class W, int kWeightRows, int kRowSpans, bool kTransposed>
 struct alignas(16) FactorScales {
   // Padded against bank conflicts.
   static constexpr int kPitch = kWeightRows + (W::kSpan == 16 ? 8 : 16);
   static constexpr int kPlane = kRowSpans * kPitch;
+  static constexpr bool kHasTwoPlanes = W::kHasZeroPoints || W::kHasAddends;
 
-  u16 planes[W::Scale::kHasGroups ? (1 + W::kHasZeroPoints) * kPlane : 8];
+  u16 planes[W::Scale::kHasGroups ? (1 + kHasTwoPlanes) * kPlane : 8];
   ScalePath path;
 
   // The byte offset of a scale in its plane. Rows are ordered so that a lane gets a K step's scales
@@ -30,18 +31,34 @@ struct alignas(16) FactorScales {
   // Writes the scales of an even row and of the next one.
   DEVICE void write(u32 offset, PairScales scales) {
     at<u32>(0, offset) = scales.factors;
-    if constexpr (W::kHasZeroPoints) at<u32>(1, offset) = scales.zeros;
+    if constexpr (kHasTwoPlanes) at<u32>(1, offset) = scales.zeros;
   }
 
   template <int kCount>
   DEVICE void read(PairScales* scales, u32 offset) const {
     Words<kCount> factors{}, zeros{};
     if constexpr (W::Scale::kHasGroups) factors = at<Words<kCount>>(0, offset);
-    if constexpr (W::kHasZeroPoints) zeros = at<Words<kCount>>(1, offset);
+    if constexpr (kHasTwoPlanes) zeros = at<Words<kCount>>(1, offset);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       scales[i] = {factors.word[i], zeros.word[i]};
     }
+  }
+};
+
+// For q5_k and q6_k: the same, and the codes' high bits, of which a row has kRowBytes.
+template <class Factors, int kWeightRows, int kRowBytes, int kLaneRows>
+struct WithHighBits : Factors {
+  static constexpr int kPieceBytes = kRowBytes < kChunkBytes ? kRowBytes : kChunkBytes;
+  static constexpr int kPieces = kRowBytes / kPieceBytes;
+
+  alignas(16) u8 high[kWeightRows * kRowBytes];
+
+  // A warp reads every kLaneRows-th row at once, so those are made adjacent, against bank
+  // conflicts.
+  DEVICE static u32 high_offset(u32 row, u32 byte) {
+    const u32 slot = row % kLaneRows * (kWeightRows / kLaneRows) + row / kLaneRows;
+    return (byte / kPieceBytes * kWeightRows + slot) * kPieceBytes + byte % kPieceBytes;
   }
 };
 

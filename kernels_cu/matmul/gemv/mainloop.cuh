@@ -17,9 +17,9 @@
 #pragma once
 
 #include <matmul/formats/inputs.cuh>
+#include <matmul/gemv/k_quant_cursor.cuh>
 #include <matmul/gemv/staging.cuh>
 #include <matmul/gemv/tf32_pass.cuh>
-#include <matmul/gemv/weight_cursor.cuh>
 
 // One warp's accumulators, and the loop that fills them. X is a kind of x (formats/inputs.cuh), and
 // W a Weight. For kStreaming, see WeightCursor.
@@ -42,6 +42,7 @@ struct GemvWarp {
   static constexpr int kPartVectors = kVectors / kParts;
   static constexpr int kStride = kWarps * kStepChunks;  // chunks from a warp's step to its next
   static_assert(kParts <= 2);
+  static_assert(!kIsKQuant<typename W::Element> || kStride % kBlockRuns == 0);
 
   using StoredVector = Words<kVector * X::kValueBytes / sizeof(u32)>;  // eight values of x
   using Staged = Staging<kBlockM, kVectors * X::kValueBytes / 2>;
@@ -165,19 +166,7 @@ struct GemvWarp {
   }
 
   DEVICE static bool has_factor(const Chunk<W>& chunk) {
-    constexpr int kLast = Chunk<W>::kSpans - 1;
-    return Factor::has_factor(chunk.scale(0)) & Factor::has_factor(chunk.scale(kLast));
-  }
-
-  DEVICE static PairScales scales_of(const Chunk<W>& chunk) {
-    constexpr bool kHasTwo = Chunk<W>::kSpans == 2;
-    const u32 zeros = Decode::zero_pair(chunk.zeros[0], kHasTwo ? chunk.zeros[kHasTwo] : 0);
-    if constexpr (Chunk<W>::kScalesShareLoad) {
-      static_assert(Factor::kByteGap == 1);
-      return {Factor::of_bytes(chunk.scales[0], kOneMultiply), zeros};
-    } else {
-      return {Factor::of(chunk.scales[0], kHasTwo ? chunk.scales[kHasTwo] : 0), zeros};
-    }
+    return chunk.template has_factor<Decode>();
   }
 
   // A chunk whose scale has no factor gets the factor 0, so that the main loop needs no branch.
@@ -186,7 +175,7 @@ struct GemvWarp {
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       needs_fallback |= !has_factor(step.chunks[i]);
-      scales[i] = scales_of(step.chunks[i]);
+      scales[i] = step.chunks[i].template pair_scales<Decode>();
       if (!has_factor(step.chunks[i])) scales[i].factors = 0;
       // This function is also where the warp waits for the step's loads (see add_chunks). Weights
       // without group scales have no scale to wait on, so it decodes the row's first pair instead,
@@ -210,7 +199,7 @@ struct GemvWarp {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = 2 * n_tile + half;
-      weights[half] = Decode::Codes::decode8(step.chunks[row].codes_for(vector));
+      weights[half] = step.chunks[row].template decode8<typename Decode::Codes>(vector);
       if (!W::Scale::kHasGroups && vector == 0) weights[half].word[0] = scales[row].factors;
 #pragma unroll
       for (u32& pair : weights[half].word) {
@@ -255,13 +244,12 @@ struct GemvWarp {
     __syncwarp();
   }
 
-  // The initial contents of a Step, for lanes past the end of K, which load nothing into it. Its
-  // scales have factors, so they do not trigger the TF32 fallback.
+  // The initial contents of a Step, for lanes past the end of K, which load nothing into it.
   DEVICE static Step padding_step() {
     Step step{};
 #pragma unroll
     for (Chunk<W>& chunk : step.chunks) {
-      chunk.scales[0] = Factor::kPaddingScale;
+      chunk = Chunk<W>::template padding<Decode>();
     }
     return step;
   }

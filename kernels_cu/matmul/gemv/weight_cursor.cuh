@@ -15,7 +15,8 @@ struct RowRange {
 };
 
 // A chunk of codes, with the scale and zero point of each span in it (formats/scales.cuh).
-template <class W>
+// k_quant_cursor.cuh has the other form of this and of WeightCursor. `Decode` is a Dequantizer.
+template <class W, bool = kIsKQuant<typename W::Element>>
 struct Chunk {
   static constexpr int kSpans = W::kChunkValues > W::kSpan ? W::kChunkValues / W::kSpan : 1;
   // A "vector" is 8 consecutive values along K.
@@ -42,11 +43,41 @@ struct Chunk {
     }
     return part;
   }
+
+  // What stands in past the end of K. Its scales have factors, so it needs no TF32 fallback.
+  template <class Decode>
+  DEVICE static Chunk padding() {
+    return {{}, {Decode::Factor::kPaddingScale}};
+  }
+
+  template <class Decode>
+  DEVICE bool has_factor() const {
+    return Decode::Factor::has_factor(scale(0)) & Decode::Factor::has_factor(scale(kSpans - 1));
+  }
+
+  // Each half of the result is for one span.
+  template <class Decode>
+  DEVICE PairScales pair_scales() const {
+    using Factor = typename Decode::Factor;
+    constexpr bool kHasTwo = kSpans == 2;
+    const u32 zero_pair = Decode::zero_pair(zeros[0], kHasTwo ? zeros[kHasTwo] : 0);
+    if constexpr (kScalesShareLoad) {
+      static_assert(Factor::kByteGap == 1);
+      return {Factor::of_bytes(scales[0], kOneMultiply), zero_pair};
+    } else {
+      return {Factor::of(scales[0], kHasTwo ? scales[kHasTwo] : 0), zero_pair};
+    }
+  }
+
+  template <class Codes>
+  DEVICE Words<4> decode8(int vector) const {
+    return Codes::decode8(codes_for(vector));
+  }
 };
 
 // kStreaming promises that no cache line of W is read in two different K steps, so loads need not
 // leave it in the cache.
-template <class W, int kLaneRows, bool kStreaming>
+template <class W, int kLaneRows, bool kStreaming, bool = kIsKQuant<typename W::Element>>
 struct WeightCursor {
   using Stored = typename W::Scale::Stored;
   using Layout = typename W::Scale::Layout;

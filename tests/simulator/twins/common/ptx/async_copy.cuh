@@ -6,6 +6,11 @@ inline void copy_async(void* target, const void* source, bool present) {
   *static_cast<Words<4>*>(target) = present ? *static_cast<const Words<4>*>(source) : Words<4>{};
 }
 
+template <int kBytes>
+void copy_async_bytes(void* target, const void* source) {
+  *static_cast<Words<kBytes / 4>*>(target) = *static_cast<const Words<kBytes / 4>*>(source);
+}
+
 template <int kPending>
 void await_copies() {}
 

@@ -1,0 +1,77 @@
+// What the GEMV and GEMM kernels need of q4_k, q5_k and q6_k (quantize/k_quants.cuh).
+//
+// To the main loops a K-quant is a 4-bit format whose chunk is the nibbles of one run. The run's
+// high bits and its two bytes of scales travel beside that chunk.
+//
+// With a minimum, a weight is (code - middle) * factor + addend, where the addend is the value of
+// the middle code. It is usually small, so rounding it to 16 bits costs much less than rounding the
+// minimum would.
+#pragma once
+
+#include <matmul/formats/factors.cuh>
+#include <quantize/k_quants.cuh>
+
+template <class Element>
+constexpr bool kIsKQuant = false;
+template <int kBits>
+constexpr bool kIsKQuant<KQuant<kBits>> = true;
+
+template <class Element>
+constexpr bool kHasMinimum = false;
+template <int kBits>
+constexpr bool kHasMinimum<KQuant<kBits>> = KQuant<kBits>::kHasMinimum;
+
+// The bits of a code that lie outside its chunk.
+template <class Element>
+constexpr int kHighBitsOf = 0;
+template <int kBits>
+constexpr int kHighBitsOf<KQuant<kBits>> = kBits - 4;
+
+template <int kCodeBits, class T>
+struct Decoder<KQuant<kCodeBits>, T> {
+  using Element = KQuant<kCodeBits>;
+  static constexpr int kBits = 4;  // in a chunk
+  static constexpr int kShift = 0;
+
+  // Codes 8 * k8 + 2t and the next, from word t of a run's nibbles, as Half<T>::kMagic + code.
+  DEVICE static u32 decode_pair(u32 low, u32 high, int t, int k8) {
+    const u32 codes = Element::codes_of(low, high, t, k8 / 2) >> k8 % 2 * 8;
+    return select_bits(pair_of(Element::kCodeMask), codes, pair_of(Half<T>::kMagic));
+  }
+
+  DEVICE static Words<4> in_order(Words<4> x) { return x; }
+
+  // With a minimum: the run's factor and its addend. Without: the factors of its two halves.
+  DEVICE static u32 factors_of(typename Element::Scales scales) {
+    const float first = scales.scale(0);
+    return pack_pair<T>(first, Element::kHasMinimum
+                                   ? exact_fma(first, Element::kMiddle, -scales.minimum())
+                                   : scales.scale(1));
+  }
+};
+
+// The encoding and the layout of the headers, as formats/scales.cuh has them for other formats.
+struct KQuantScale {
+  using Stored = u32;
+};
+
+template <int kSpanLength>
+struct KQuantHeaders {
+  static constexpr int kSpan = kSpanLength;
+  static constexpr bool kIsDense = false;
+
+  int per_row;  // words
+  int rows;
+
+  DEVICE i64 row_start(int expert, int row) const { return (i64(expert) * rows + row) * per_row; }
+  DEVICE int column(int k) const { return u32(k) / kBlockValues * kHeaderWords; }
+};
+
+// Every weight is a multiple of 2^-24, as float16's subnormals are, so none underflows and there is
+// no prescale. Nor is there a TF32 fallback: a weight that is too large for T becomes infinite, as
+// it does in `dequantize`.
+template <class Codes, class T>
+struct Factors<KQuantScale, Codes, T> {
+  static constexpr int kPrescale = 0;
+  static constexpr bool kAlwaysHasFactor = true;
+};

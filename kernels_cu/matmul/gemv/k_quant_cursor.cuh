@@ -1,0 +1,95 @@
+// weight_cursor.cuh's Chunk and WeightCursor for K-quants (formats/k_quants.cuh).
+//
+// Needs:    a cursor moves by whole blocks, so that a lane always takes the same run of a block.
+#pragma once
+
+#include <matmul/gemv/weight_cursor.cuh>
+
+template <class W>
+struct Chunk<W, true> {
+  using Element = typename W::Element;
+  using High = Words<Element::kHighWords == 2 ? 2 : 1>;
+  static constexpr int kVectors = kRunValues / kVector;
+
+  Words<4> low;
+  High high;
+  typename Element::Scales scales;
+
+  DEVICE static int span_of(int vector) { return vector * kVector / W::kSpan; }
+
+  template <class Decode>
+  DEVICE static Chunk padding() {
+    return {};
+  }
+
+  template <class Decode>
+  DEVICE bool has_factor() const {
+    return true;
+  }
+
+  template <class Decode>
+  DEVICE PairScales pair_scales() const {
+    const u32 factors = Decode::Codes::factors_of(scales);
+    return {factors, broadcast_half(factors, 1)};
+  }
+
+  template <class Codes>
+  DEVICE Words<4> decode8(int vector) const {
+    const auto pair = [&](int t) {
+      return Codes::decode_pair(low.word[t], high.word[Element::high_index(t)], t, vector);
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
+template <class W, int kLaneRows, bool kStreaming>
+struct WeightCursor<W, kLaneRows, kStreaming, true> {
+  using Element = typename W::Element;
+  using High = typename Chunk<W>::High;
+
+  // Each of these is the lane's own part of block 0.
+  const u8* low;
+  const u8* high;
+  const u32* outer;
+  const u16* inner;
+  u32 blocks[kLaneRows];  // the index of the current block in each row, counted from block 0
+
+  template <class RowOf>
+  DEVICE WeightCursor(const W& weight, RowRange range, int first_chunk, RowOf row_of) {
+    const u32 run = u32(first_chunk) % kBlockRuns, per_row = u32(weight.chunks) / kBlockRuns;
+    const auto* codes = reinterpret_cast<const u8*>(weight.row_codes(range.expert, range.first));
+    const u32* headers = weight.scales.values + weight.scale_index(range.expert, range.first, 0);
+    low = pointer_in_register(codes + run * kChunkBytes);
+    if constexpr (Element::kHighWords > 0) {
+      high = pointer_in_register(codes + Element::kLowBytes + run * sizeof(High));
+    }
+    outer = pointer_in_register(headers);
+    inner = pointer_in_register(reinterpret_cast<const u16*>(headers + 1) + run);
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      const u32 stored_offset = weight.stored_row(min(row_of(i), range.count - 1));
+      blocks[i] = stored_offset * per_row + u32(first_chunk) / kBlockRuns;
+    }
+  }
+
+  DEVICE void load(Chunk<W> (&targets)[kLaneRows], int, int ahead, bool present) const {
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      if (!present) continue;
+      const u64 block = u64(blocks[i]) + ahead / kBlockRuns;
+      const u8* source = low + block * Element::kBlockBytes;
+      targets[i].low = kStreaming ? load_once(source) : load_with_line(source);
+      if constexpr (Element::kHighWords > 0) {
+        targets[i].high = *reinterpret_cast<const High*>(high + block * Element::kBlockBytes);
+      }
+      targets[i].scales = {outer[block * kHeaderWords], inner[block * (2 * kHeaderWords)]};
+    }
+  }
+
+  DEVICE void advance(int chunks) {
+#pragma unroll
+    for (u32& block : blocks) {
+      block += chunks / kBlockRuns;
+    }
+  }
+};
