@@ -15,7 +15,9 @@ import sys
 import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -171,7 +173,7 @@ def seconds(engine: Any, batch: int, length: int, new: int, rounds: int) -> floa
     return min(times)
 
 
-def run(job: Job, shared: Path, layers: int | None, results: Path | None) -> None:
+def run(job: Job, shared: Path, layers: int | None, results: Path | None, profiles: bool) -> None:
     began = time.perf_counter()
     engine = start(job, shared / str(job), layers)
     figures = {"start s": time.perf_counter() - began}
@@ -192,6 +194,19 @@ def run(job: Job, shared: Path, layers: int | None, results: Path | None) -> Non
         print(job, figures, flush=True)
         if results:
             _record(results, job, figures)
+        if profiles:
+            print_kernels(f"{job}: prefill", partial(seconds, engine, 1, PREFILL_TOKENS, 1, 1))
+            print_kernels(f"{job}: 16 x 32 tokens", partial(seconds, engine, 16, 1, 32, 1))
+
+
+def print_kernels(title: str, work: Callable[[], Any]) -> None:
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+    kernels = sorted(profile.key_averages(), key=lambda each: -each.device_time_total)
+    rows = [f"{k.device_time_total / 1e3:8.2f} ms {k.count:5} {k.key[:240]}" for k in kernels[:12]]
+    print(title, *rows, sep="\n", flush=True)
 
 
 def _marker(shared: Path, job: Job) -> Path:
@@ -215,10 +230,11 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=[""])
     parser.add_argument("--json", type=Path, help="a file in which to update the jobs' figures")
     parser.add_argument("--layers", type=int, help="cut the models to this many, as a quick check")
+    parser.add_argument("--profile", action="store_true", help="also print the costliest kernels")
     parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
-        run(JOBS[int(args.job[0])], Path(args.job[1]), args.layers, args.json)
+        run(JOBS[int(args.job[0])], Path(args.job[1]), args.layers, args.json, args.profile)
         return 0
     jobs = [job for job in JOBS if any(re.search(each, str(job)) for each in args.patterns)]
     if not jobs:

@@ -7,7 +7,7 @@ import numpy as np
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16
-from cuquant.core.formats import E2M1, E4M3, INTEGER4, NF4
+from cuquant.core.formats import E2M1, E4M3, FORMATS, INTEGER4, K_BLOCK, K_HEADER_BYTES, NF4
 from cuquant.cuda.gemm.problem import InputKind, WeightKind
 
 # The arguments of `quantize`, by the name that cases show.
@@ -23,7 +23,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "fp8 tensor": {"format": "fp8_e4m3"},
     "mxfp8": {"format": "mxfp8"},
     "int8 rows": {"format": "int8", "block": "row"},
+    # As GGUF's Q4_0 and Q8_0 load. The first is made from float16, the type of its scales.
+    "q4_0": {"format": "int4", "block": 32},
+    "q8_0": {"format": "int8", "block": 32},
 }
+K_QUANTS = ("q4_k", "q5_k", "q6_k")
 # As the planner sees some of them in x W^T.
 KINDS = {
     "mxfp4": WeightKind(E2M1, 32),
@@ -39,6 +43,8 @@ INPUT_KINDS = {"fp8 rows": InputKind(E4M3, False), "fp8 by 128": InputKind(E4M3,
 @cache
 def bits_per_weight(name: str) -> float:
     """With its scales, in rows of a usual length."""
+    if name in K_QUANTS:
+        return FORMATS[name].element.bits + 8 * K_HEADER_BYTES / K_BLOCK
     values = np.zeros((128, 4096), BFLOAT16)
     return 8 * cq.quantize(values, **OPTIONS[name]).nbytes / values.size
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import cupy
+
 import cuquant as cq
 from bench.harness import Case, Peer, assert_close, eager, normal
 from bench.peers import gemm, humming, w8a8
-from bench.weights import OPTIONS, as_inputs, bits_per_weight
-from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from bench.weights import K_QUANTS, OPTIONS, as_inputs, bits_per_weight
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, UINT8, Array, DType
+from cuquant.core.formats import K_BLOCK, Scheme
 
 TOKENS = (1, 16, 64, 256, 4096)
 SMALL, WIDE = (4096, 4096), (14336, 4096)
@@ -42,6 +45,13 @@ PAIR_TARGETS: dict[tuple[str, str], Mapping[tuple[int, int], tuple[float | None,
     ("fp8 rows", "int4"): {SMALL: (5.8, 7, 9.5, 14, 133), WIDE: (14, 17, 19, 36, 445)},
     ("fp8 by 128", "mxfp4"): dict.fromkeys((SMALL, WIDE), (None,) * len(TOKENS)),
 }
+GGUF_TOKENS = (1, 16, 256, 4096)
+GGUF_TARGETS: dict[str, tuple[float | None, ...]] = {
+    "q4_k": (15, 20, 56, 700),
+    "q5_k": (18, 23, 59, 720),
+    "q6_k": (21, 26, 61, 720),
+    **dict.fromkeys(("q4_0", "q8_0", "int4 by 32"), (None,) * len(GGUF_TOKENS)),
+}
 PLAIN_TARGETS = {SMALL: 13.5, WIDE: 42}  # for up to 16 tokens
 PLAIN_TOKENS = (1, 8, 16, 64, 256, 1024, 4096)
 GATE_UP, HEAD = (28672, 4096), (128256, 4096)
@@ -62,7 +72,14 @@ LAYERS = {
 
 
 def random_weight(name: str, *shape: int) -> cq.QuantizedArray:
-    return cq.quantize(normal(shape, scale=0.02), **OPTIONS[name])
+    if name in K_QUANTS:
+        specs = Scheme(name, K_BLOCK).parts(shape, None, BFLOAT16)
+        data, headers = (cupy.random.randint(0, 256, spec.shape, UINT8) for spec in specs[:2])
+        headers &= 63
+        headers.view(FLOAT16)[..., 0::10], headers.view(FLOAT16)[..., 1::10] = 1e-4, 8e-4  # d, dmin
+        return cq.QuantizedArray(data, headers, name)
+    dtype = FLOAT16 if name == "q4_0" else BFLOAT16
+    return cq.quantize(normal(shape, dtype, scale=0.02), **OPTIONS[name])
 
 
 def check_rows(y: Array, x: Array, matrix: Array, bias: Array) -> None:
@@ -169,6 +186,13 @@ def gated(name: str, tokens: int) -> Iterator[Case]:
     yield replace(case, name=f"gated {case.name} swiglu", call=call, check=check, peers=peers)
 
 
+def gguf_cases() -> Iterator[Case]:
+    for name, targets in GGUF_TARGETS.items():
+        for tokens, target in zip(GGUF_TOKENS, targets, strict=True):
+            case = product(name, tokens, WIDE)
+            yield replace(case, name=f"GGUF {case.name}", target=target)
+
+
 def portable_cases() -> Iterator[Case]:
     """For the path of other GPUs, beside what users could do without it."""
     peers = {"dequantize then cuBLAS": eager(gemm.expand_then_cublas)}
@@ -197,6 +221,7 @@ def cases() -> Iterator[Case]:
         for shape, own in bars.items():
             for tokens, target in zip(TOKENS, own, strict=True):
                 yield product(name, tokens, shape, target=target, inputs=inputs)
+    yield from gguf_cases()
     for name in INVARIANT_WEIGHTS:
         yield from (invariant(name, tokens, shape) for shape in (SMALL, WIDE) for tokens in TOKENS)
     for name in SPACED_WEIGHTS:

@@ -12,9 +12,11 @@ from unittest import mock
 import cupy
 
 import cuquant as cq
+from bench.cases.matmul import random_weight
 from bench.harness import normal
 from bench.weights import OPTIONS, as_inputs
 from cuquant.cuda.gemm import choice
+from cuquant.cuda.gemm.tilings import GemmTiling, GemvTiling
 from cuquant.cuda.runtime import timing
 from cuquant.interop import gpu_kind
 
@@ -27,7 +29,7 @@ _forced = threading.local()
 
 @lru_cache(maxsize=len(OPTIONS))
 def _weights(name: str, rows: int, columns: int) -> list[cq.QuantizedArray]:
-    weight = cq.quantize(normal((rows, columns), scale=0.02), **OPTIONS[name])
+    weight = random_weight(name, rows, columns)
     return [weight.map(cupy.copy) for _ in range(timing.copies_for_cold_cache(weight.nbytes))]
 
 
@@ -36,7 +38,11 @@ def _compile(key: Any, tiling: Any) -> None:
     inputs, name, _, _, transpose, _ = key
     _forced.tiling = tiling
     x = as_inputs(inputs, normal((4, 1024)))
-    cq.linear(x, cq.quantize(normal((1024, 1024)), **OPTIONS[name]), transpose=bool(transpose))
+    cq.linear(x, random_weight(name, 1024, 1024), transpose=bool(transpose))
+
+
+def _without_split(tiling: GemmTiling | GemvTiling) -> GemmTiling | GemvTiling:
+    return replace(tiling, split_k=1) if isinstance(tiling, GemmTiling) else tiling
 
 
 def times(trials: Mapping[Any, Sequence[Any]]) -> Iterator[tuple[Any, Any, float]]:
@@ -44,7 +50,7 @@ def times(trials: Mapping[Any, Sequence[Any]]) -> Iterator[tuple[Any, Any, float
     uncached = gpu_kind.prepare.__wrapped__
     with mock.patch.object(choice, "choose", lambda *_: _forced.tiling):
         kernels = {
-            (*key[:2], key[4], replace(each, split_k=1)): key
+            (*key[:2], key[4], _without_split(each)): key
             for key, own in trials.items()
             for each in own
         }

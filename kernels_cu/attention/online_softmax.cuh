@@ -12,6 +12,7 @@
 
 #include <attention/merge.cuh>
 #include <attention/tiles.cuh>
+#include <common/reduce.cuh>
 
 // From q.k to a logit in base 2: `inner` multiplies it, and `outer` its tanh under a soft cap.
 struct Scoring {
@@ -163,7 +164,7 @@ struct OnlineSoftmax {
 
     float unit_ratio = 1.0f;
     if constexpr (kHasValueUnit) {
-      const u32 binade = __reduce_max_sync(kAllLanes, bits_of(largest_scale)) & kInfinityBits;
+      const u32 binade = lanes_max<kWarp>(bits_of(largest_scale)) & kInfinityBits;
       const float unit = fmaxf(fminf(2 * float_of(binade), 0x1p126f), value_unit);
       unit_ratio = value_unit * fast_reciprocal(unit);
       value_unit = unit;

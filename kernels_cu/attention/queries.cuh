@@ -5,6 +5,7 @@
 #pragma once
 
 #include <attention/online_softmax.cuh>
+#include <common/reduce.cuh>
 
 // A logit for each head, in float32, float16 or bfloat16. It is read once a row, so its type is
 // not worth a kernel of its own.
@@ -109,7 +110,7 @@ struct CtaRows {
         table[row].count = row < count ? own_count : 0;
       }
     }
-    const auto largest = [](u32 value) { return __reduce_max_sync(kAllLanes, value); };
+    const auto largest = [](u32 value) { return lanes_max<kWarp>(value); };
     end = largest(end);
     return {int(min(~largest(first_key), end)), int(end), int(largest(common_first)),
             int(~largest(common_end))};

@@ -6,13 +6,12 @@
 // Reduces over every kLanes adjacent lanes of a warp.
 template <int kLanes>
 DEVICE u32 lanes_max(u32 value) {
-  if constexpr (kLanes == kWarp) {
-    value = __reduce_max_sync(kAllLanes, value);
-  } else {
+#if !CQ_TURING
+  if (kLanes == kWarp) return __reduce_max_sync(kAllLanes, value);
+#endif
 #pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-    }
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
 }

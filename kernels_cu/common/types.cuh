@@ -34,6 +34,10 @@ struct Choose<false, First, Second> {
 
 struct Nothing {};
 
+// sm_75 lacks cp.async, mbarriers, bfloat16 and TF32. The helpers in ptx/ stand in for them, so
+// that kernels need not know.
+#define CQ_TURING (CQ_ARCH < 80)
+
 constexpr int kWarp = 32;
 constexpr int kMaxThreads = 1024;
 constexpr u32 kAllLanes = 0xFFFFFFFF;

@@ -68,7 +68,8 @@ DEVICE Floats five_stages(Vector<T> vector) {
 // warp_stages on freshly loaded values, using the tensor cores where they apply.
 template <int kFirst, int kEnd, class T>
 DEVICE Floats first_stages(Vector<T> vector) {
-  if constexpr (!Vector<T>::kWide && kFirst == 0 && kEnd >= 5) {
+  constexpr bool kHasMma = CQ_TURING ? kSame<T, f16> : !Vector<T>::kWide;
+  if constexpr (kHasMma && kFirst == 0 && kEnd >= 5) {
     return warp_stages<5, kEnd>(five_stages(vector));
   } else {
     return warp_stages<kFirst, kEnd>(vector.floats());

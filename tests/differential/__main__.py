@@ -32,6 +32,7 @@ def parse_arguments():
     add("--larger", type=int, default=1, help="make most arrays this many times as large")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes")
     add("--no-pool", action="store_true", help="allocate each array exactly, for memcheck")
+    add("--architecture", type=int, choices=(75, 80, 89, 120), help="run only that GPU's kernels")
     add("--show", type=int, default=5, help="failures to print in full")
     return parser.parse_args()
 
@@ -50,7 +51,9 @@ def families_of(arguments):
 def main():
     arguments, start = parse_arguments(), time.monotonic()
     backend = arguments.on or ("gpu" if has_gpu() else "simulator")
-    run = Run(backend, arguments.seed, arguments.larger, not arguments.no_pool)
+    run = Run(
+        backend, arguments.seed, arguments.larger, not arguments.no_pool, arguments.architecture
+    )
     if arguments.case is not None:
         failure = run.failure(arguments.case)
         print(failure or f"{op_of(arguments.case)} passed")

@@ -13,7 +13,7 @@ from tests.support.attention import (
     poison_unused,
     separate_calls,
 )
-from tests.support.helpers import DTYPES, HALF_DTYPES, assert_same_bits
+from tests.support.helpers import DTYPES, assert_same_bits
 
 HEAD_DIMS = {32: 3, 64: 4, 96: 2, 128: 4, 160: 1, 192: 1, 224: 1, 256: 2}
 MOST_ROWS = (8, 16, 32, 64, 300)  # for each KV head: every one takes another kernel
@@ -40,7 +40,7 @@ def _draw_positions(draws, batches, tokens, length):
 
 def attention(case):
     family, draws = case.family, case.draws
-    dtype, head_dim = family.choice(HALF_DTYPES), family.weighted(HEAD_DIMS)
+    dtype, head_dim = case.mma_dtype(), family.weighted(HEAD_DIMS)
     formats, most_rows = _draw_formats(case), family.choice(MOST_ROWS)
     softcap = draws.among(1.0, 30.0) if family.chance(0.25) else None
 
@@ -79,7 +79,7 @@ def attention(case):
 
 def append_kv(case):
     family, draws = case.family, case.draws
-    dtype, head_dim = family.choice(HALF_DTYPES), family.weighted(HEAD_DIMS)
+    dtype, head_dim = case.mma_dtype(), family.weighted(HEAD_DIMS)
     formats = _draw_formats(case)
     options = {"interleave": family.chance(0.3), "hadamard": family.chance(0.5)}
     options["eps"] = draws.among(1e-6, 0.1)

@@ -3,9 +3,13 @@
 import numpy as np
 
 from cuquant import QuantizedArray
+from cuquant.core.arrays import FLOAT16
+from cuquant.cuda.runtime.plan import TURING
 from cuquant.interop import to_host as host
 from tests.differential.draws import BUDGETS, Draws
 from tests.differential.memory import Placed, nans
+from tests.support.helpers import HALF_DTYPES
+from tests.support.sketch import H100
 
 FAMILY = 100  # case numbers
 MARGIN = 256  # bytes on each side of an operand
@@ -28,6 +32,15 @@ class Case:
     def in_turn(self, options):
         """The families of an op take turns, so that a short run still meets every option."""
         return list(options)[self._turn % len(options)]
+
+    @property
+    def is_turing(self):
+        return getattr(self.backend, "device", H100).architecture == TURING
+
+    def mma_dtype(self):
+        """For an operand of the tensor cores."""
+        dtype = self.family.choice(HALF_DTYPES)
+        return FLOAT16 if self.is_turing else dtype
 
     def budget(self, budgets=BUDGETS):
         return min(self.draws.weighted(budgets) * self.larger, max(budgets))

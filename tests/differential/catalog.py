@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cuquant.cuda.gemm.operands import FP8_ARCHITECTURE
+from cuquant.cuda.runtime.plan import NO_BFLOAT16
 from tests.differential import (
     activations,
     attention,
@@ -19,7 +19,7 @@ from tests.differential import (
 )
 from tests.differential.case import FAMILY, MARGIN, Case
 from tests.support.backends import BACKENDS
-from tests.support.sketch import SMALL_GPU
+from tests.support.sketch import DEVICES, SMALL_GPU
 
 # The families of each op in a round. GEMMs have few, since their kernels compile slowly.
 SHARES = {
@@ -54,6 +54,10 @@ ROUND = [check for turn in range(max(SHARES.values())) for check in SHARES if tu
 OPS = [check.__name__ for check in SHARES]
 
 
+# sm_80's kernels also run on sm_86, which has less shared memory.
+_LIMITS = {80: {"shared_bytes": SMALL_GPU.shared_bytes}}
+
+
 def op_of(number):
     return ROUND[number // FAMILY % len(ROUND)].__name__
 
@@ -64,6 +68,7 @@ class Run:
     seed: int = 0
     larger: int = 1
     has_pool: bool = True
+    architecture: int | None = None  # an older one to plan and build every case for
 
     def failure(self, number):
         """None if the case passes, or else a report with the command that repeats it."""
@@ -79,7 +84,9 @@ class Run:
                 np.errstate(all="ignore"),
             ):
                 check(case)
-        except Exception:
+        except Exception as error:
+            if case.is_turing and isinstance(error, TypeError) and NO_BFLOAT16 in str(error):
+                return None  # for 8-bit inputs, which it must refuse
             lines = [f"on {getattr(backend, 'device', 'the host')}", *case.calls]
             return self.report(number, "\n".join([*lines, traceback.format_exc(limit=-3)]))
         return None
@@ -89,17 +96,17 @@ class Run:
         command += f" --larger {self.larger}" * (self.larger != 1) + " --no-pool" * (
             not self.has_pool
         )
+        command += f" --architecture {self.architecture}" * bool(self.architecture)
         return f"{op_of(number)} failed: {command} --case {number}\n{details}"
 
     def _backend_of(self, case):
         backend = BACKENDS[self.backend]
-        size = case.family.weighted({"whole": 55, "portable fp8": 10, "portable": 25, "slice": 10})
+        shares = {"whole": 50, "slice": 10, 75: 8, 80: 20, 89: 8, 120: 4}
+        size = self.architecture or case.family.weighted(shares)
         if self.backend == "reference" or size == "whole":
             return backend
-        if size == "portable":
-            return BACKENDS[f"small-{self.backend}"]
-        if size == "portable fp8":
-            return type(backend)(SMALL_GPU._replace(architecture=FP8_ARCHITECTURE))
+        if size != "slice":
+            return type(backend)(DEVICES[size]._replace(sms=SMALL_GPU.sms, **_LIMITS.get(size, {})))
         cluster = min(backend.device.largest_cluster, case.family.among(1, 2, 3, 4))
         return type(backend)(backend.device._replace(sms=16, largest_cluster=cluster))
 

@@ -26,7 +26,7 @@ from tests.differential.activations import draw_gate_options
 from tests.differential.weights import K_MULTIPLE, Weights, assert_product, product
 from tests.support.activations import GATED, factors, side_columns, textbook
 from tests.support.gemm import A8_FORMATS, QUANTIZING_TILING, forced, quantized, quantizer, unfused
-from tests.support.helpers import DTYPES, HALF_DTYPES, assert_same_bits, assert_within
+from tests.support.helpers import DTYPES, assert_same_bits, assert_within
 from tests.support.sketch import SMALL_GPU
 
 WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**22: 0.05}  # values
@@ -122,7 +122,7 @@ def linear(case):
         _with_quantized_inputs(case)
         return
     family, draws, weights = case.family, case.draws, _weights(case)
-    dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
+    dtype, transpose = case.mma_dtype(), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
     rows, n, k = _draw_sizes(case, 1, weights.k_multiple)
     weight = weights.draw((n, k), extreme_for=dtype)
@@ -152,7 +152,7 @@ def linear(case):
 
 def plain_linear(case):
     family, draws = case.family, case.draws
-    dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.3)
+    dtype, transpose = case.mma_dtype(), family.chance(0.3)
     result_dtype, is_invariant = family.among(dtype, FLOAT32), family.chance(INVARIANT_SHARE)
     rows, n, k = _draw_sizes(case)
     weight = draws.normal((n, k), dtype)
@@ -170,7 +170,7 @@ def plain_linear(case):
 def gated_linear(case):
     """Within what the activation may give, for any rounding that the GEMM is allowed."""
     family, draws = case.family, case.draws
-    dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.15)
+    dtype, transpose = case.mma_dtype(), family.chance(0.15)
     result_dtype, name = family.among(dtype, dtype, FLOAT32), family.choice(GATED)
     kind = family.weighted({"packed": 5, "plain": 2, "quantized x": 3})
     inputs, weights = _a8_formats(case) if kind == "quantized x" else (None, _weights(case))
@@ -264,7 +264,7 @@ def moe_linear(case):
         _with_quantized_inputs(case, _draw_experts(case))
         return
     family, weights, experts = case.family, _weights(case), _draw_experts(case)
-    dtype, transpose = family.choice(HALF_DTYPES), family.chance(0.35)
+    dtype, transpose = case.mma_dtype(), family.chance(0.35)
     result_dtype = family.among(dtype, FLOAT32)
     assignments, n, k = _draw_sizes(case, experts, weights.k_multiple)
     weight = weights.draw((experts, n, k), extreme_for=dtype)
@@ -337,7 +337,7 @@ def quantizing_moe(case):
 
 def moe(case):
     family, draws, weights, experts = case.family, case.draws, _weights(case), _draw_experts(case)
-    dtype = family.choice(HALF_DTYPES)
+    dtype = case.mma_dtype()
     name, multiple = family.choice(GATED), weights.k_multiple
     experts = min(experts, max(WEIGHT_BUDGETS) // multiple**2)
     assignments, hidden, k = _draw_sizes(case, 3 * experts, multiple)

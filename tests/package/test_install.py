@@ -52,9 +52,9 @@ def test_without_nvrtc_or_with_an_old_gpu(monkeypatch):
     def missing():
         raise RuntimeError("CuPy failed to load libnvrtc.so.13")
 
-    old = {"major": 7, "minor": 5}
+    old = {"major": 7, "minor": 0}
     monkeypatch.setattr(runtime.cupy.cuda.runtime, "getDeviceProperties", lambda number: old)
-    with pytest.raises(ValueError, match="needs sm_80 or later; GPU 99 is sm_75"):
+    with pytest.raises(ValueError, match="needs sm_75 or later; GPU 99 is sm_70"):
         runtime.open_gpu(99)
     monkeypatch.setattr(runtime.cupy.cuda.nvrtc, "getVersion", missing)
     with pytest.raises(RuntimeError, match=r"cannot load NVRTC: .*cuda13"):
@@ -63,7 +63,9 @@ def test_without_nvrtc_or_with_an_old_gpu(monkeypatch):
 
 @needs_cupy
 @pytest.mark.parametrize(("nvrtc", "architecture"), [((12, 4), 80), ((12, 9), 90)])
-def test_an_old_compiler_gets_the_portable_kernels(monkeypatch, nvrtc, architecture):
+def test_an_old_compiler_gets_the_portable_kernels_and_a_warning(
+    monkeypatch, recwarn, nvrtc, architecture
+):
     from cuquant.cuda.runtime import launcher as runtime
 
     h100 = {"major": 9, "minor": 0, "multiProcessorCount": 132, "sharedMemPerBlockOptin": 232448}
@@ -72,6 +74,8 @@ def test_an_old_compiler_gets_the_portable_kernels(monkeypatch, nvrtc, architect
     monkeypatch.setattr(runtime, "_largest_cluster", lambda *_: 16)
     monkeypatch.delenv("CUQUANT_PORTABLE", raising=False)
     assert runtime.open_gpu.__wrapped__(0).device.architecture == architecture
+    said = [str(each.message) for each in recwarn]
+    assert any("NVRTC 12.4 is older than 12.9" in each for each in said) == (architecture == 80)
 
 
 def test_a_wheel_works_elsewhere(tmp_path):

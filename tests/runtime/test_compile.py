@@ -34,4 +34,4 @@ def test_every_kernel_is_compiled_and_sanitized():
 
 
 def test_the_cover_stays_small():
-    assert len(VARIANTS) <= 580
+    assert len(VARIANTS) <= 680

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class Simulator(Backend):
 
 
 class Gpu(Backend):
-    """GPU 0, planned for as it is, or as if it were `device`."""
+    """GPU 0, planned for as it is, or as if it were `device`. An older one gets its own PTX."""
 
     is_gpu = True
 
@@ -99,16 +100,19 @@ class Gpu(Backend):
     @contextmanager
     def active(self):
         from cuquant.cuda.runtime.launcher import open_gpu
+        from tests.support.ptx import load_as_ptx
 
-        gpu = open_gpu(0)
-        real, gpu.device = gpu.device, self.device
-        if self._pretend:
-            gpu_kind.prepare.cache_clear()
-        try:
+        if not self._pretend:
             yield self
-        finally:
-            gpu.device = real
-            if self._pretend:
+            return
+        gpu = open_gpu(0)
+        is_older = self._pretend.architecture < gpu.device.architecture
+        build = load_as_ptx if is_older else gpu.build
+        with mock.patch.multiple(gpu, device=self._pretend, build=build):
+            gpu_kind.prepare.cache_clear()
+            try:
+                yield self
+            finally:
                 gpu_kind.prepare.cache_clear()
 
     def dirty(self, byte):

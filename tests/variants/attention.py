@@ -9,6 +9,8 @@ ATTENTION = [
     (90, "int4-zeros", BFLOAT16, 128, 1),
     (90, "plain", BFLOAT16, 128, 4096),
     (90, "fp8", FLOAT16, 64, 4096),
+    (75, "int8", FLOAT16, 128, 1),
+    (75, "plain", FLOAT16, 256, 4096),
     (80, "fp8", BFLOAT16, 128, 4),
     (80, "plain", FLOAT16, 128, 4096),
     (89, "int4", FLOAT16, 96, 8),

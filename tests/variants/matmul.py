@@ -6,6 +6,7 @@ import numpy as np
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.cuda.gemm.tilings import HOPPER
+from cuquant.cuda.runtime.plan import TURING
 from tests.support.gemm import (
     A8_FORMATS,
     COMMON_WEIGHTS,
@@ -21,7 +22,7 @@ from tests.support.k_quants import K_QUANTS
 from tests.support.sketch import DEVICES, H100
 from tests.variants import ARCHITECTURES
 
-PORTABLE = [architecture for architecture in ARCHITECTURES if architecture != HOPPER]
+PORTABLE = [architecture for architecture in ARCHITECTURES if architecture not in (HOPPER, TURING)]
 # Tokens and rows that reach each GEMV tiling, and multicast.
 SHAPES = [
     *((tokens, rows) for tokens in (1, 8, 16) for rows in (1024, 4096, 5760)),
@@ -128,6 +129,10 @@ CASES += [
     for case in in_turn([PLANNED[10], PLANNED[7], PLANNED[13]], [HOPPER], ["int4-zeros", "nvfp4"])
 ]
 CASES += in_turn([*TILINGS[1::2], *PLANNED], [HOPPER, HOPPER, HOPPER, 80], K_QUANTS[::-1])
+CASES += [
+    {**case, "dtype": FLOAT16}
+    for case in in_turn([TILINGS[3], TILINGS[-1], *PLANNED[::2]], [TURING], list(COMMON_WEIGHTS))
+]
 
 
 def call(array, case):

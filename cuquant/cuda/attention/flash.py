@@ -30,6 +30,7 @@ def attention(plan: Plan, options: AttentionOptions, q: Buffer, *buffers: Buffer
     if not out.size:
         return
     batches, tokens, heads, head_dim = q.shape
+    plan.device.check_mma(q.dtype, "q")
     length, kv_heads = keys.codes.shape[1:3]
     window, rows = min(options.window or length, length), tokens * heads // kv_heads
     span = min(window + tokens - 1, length)

@@ -125,11 +125,12 @@ def _tilings(device: Device, problem: Problem) -> list[Tiling]:
         keys = 32 if problem.key_bytes <= 128 else 16
         is_long = problem.span * problem.kv_heads >= LONG_KEYS_PER_SM * device.sms
         teams = 8 if is_long and problem.kv_heads <= device.sms else 4
-        rings = (teams, 3), (4, 3), (4, 2), (2, 2)
+        rings = (teams, 3), (4, 3), (4, 2), (2, 2), (1, 2)
         return [Tiling(teams, 1, ceil_div(rows, 8), keys, stages) for teams, stages in rings]
     # From sm_100, the decoder of zero points leaves too few registers for the larger tile.
     widest = 64 if problem.keys.zero_points and device.architecture >= 100 else 128
     octets = 4 if rows > 64 and problem.head_dim <= widest else 2
     warps = 2 if rows <= 32 else 4
     longest = 64 if problem.is_plain and octets * problem.head_dim <= 256 else 32  # or it spills
-    return [Tiling(1, warps, octets, keys, 2) for keys in (longest, longest // 2)]
+    sizes = (warps, longest), (warps, longest // 2), (2, longest // 2)
+    return [Tiling(1, warps, octets, keys, 2) for warps, keys in sizes]

@@ -18,7 +18,10 @@ from cuquant.cuda.gemm.tilings import (
 )
 from cuquant.cuda.runtime.plan import WARP, Device
 
-_MAX_SPLIT_K = 6
+_FEWEST_STAGES = 2  # a consumer releases a stage only once it has begun the next
+_USUAL_STAGES = 3
+_MAX_SPLIT_K = 6  # in a cluster
+_MAX_PARTIALS = 12  # the same through global memory, without clusters
 
 # The "forward" and "swapped" tables are for x W^T. `_adapted` fits each tiling to a problem's
 # formats, and to the device's shared memory.
@@ -108,7 +111,8 @@ def candidates(device: Device, problem: Problem) -> list[GemmTiling]:
     else:
         table = PORTABLE_FORWARD
     fitting = (tiling for tiling in table if _fits_in_registers(is_hopper, problem, tiling))
-    return list(dict.fromkeys(_adapted(device, problem, tiling) for tiling in fitting))
+    adapted = dict.fromkeys(_adapted(device, problem, tiling) for tiling in fitting)
+    return [tiling for tiling in adapted if tiling.stages >= _FEWEST_STAGES]
 
 
 def _can_swap(problem: Problem) -> bool:
@@ -160,6 +164,14 @@ def _adapted(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling
     has_room_for_table = device.architecture == HOPPER and tiling.ctas_per_sm <= 2
     if decoder.shared_table_instructions and has_room_for_table:
         tiling = replace(tiling, shared_table=True, reorders_x=False)
+    fitted = _with_stages_that_fit(device, problem, tiling)
+    if fitted.stages < _USUAL_STAGES and device.architecture != HOPPER and not problem.inputs:
+        # Shorter K blocks keep more of them in flight in a small shared memory.
+        return _with_stages_that_fit(device, problem, replace(tiling, steps=2, reorders_x=False))
+    return fitted
+
+
+def _with_stages_that_fit(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling:
     room = shared_bytes_per_cta(device, tiling.ctas_per_sm) - tiling.shared_table * NF4_TABLE_BYTES
     room -= E4M3_TABLES_BYTES * bool(problem.inputs and problem.weight.converts_to_e4m3)
     while tiling.shared_bytes(problem) > room:
@@ -168,14 +180,13 @@ def _adapted(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling
 
 
 def can_split_k(device: Device, problem: Problem, tiling: GemmTiling) -> bool:
-    """The preconditions of gemm/split_k.cuh, which reduces in the memory of the stages."""
+    """With clusters, gemm/split_k.cuh reduces in the memory of the stages, and needs room there."""
     # Each thread's vectors of four accumulators are rounded up to a multiple of the split.
     padding = (_MAX_SPLIT_K - 1) * 4 * tiling.consumers * WARPGROUP_WARPS * WARP
     has_room = tiling.ring_bytes(problem) >= 4 * (tiling.block_m * tiling.block_n + padding)
     return (
-        device.architecture == HOPPER
-        and problem.experts is None
-        and has_room
+        problem.experts is None
+        and (has_room or not device.has_clusters)
         and not (problem.invariant or tiling.swapped)
     )
 
@@ -184,8 +195,8 @@ def with_split_k(device: Device, problem: Problem, tiling: GemmTiling) -> Iterat
     """`tiling` itself, and then with each split of K whose CTAs would all run in one wave."""
     yield tiling
     if can_split_k(device, problem, tiling):
-        most = min(_MAX_SPLIT_K, device.largest_cluster, problem.k // (2 * tiling.block_k))
-        for split_k in range(2, most + 1):
+        most = min(_MAX_SPLIT_K, device.largest_cluster) if device.has_clusters else _MAX_PARTIALS
+        for split_k in range(2, min(most, problem.k // (2 * tiling.block_k)) + 1):
             if tiling.tile_count(problem) <= clusters_per_wave(device, tiling.ctas_per_sm, split_k):
                 yield replace(tiling, split_k=split_k)
 
@@ -196,7 +207,7 @@ def clusters_per_wave(device: Device, ctas_per_sm: int, size: int) -> int:
     A cluster must fit in one GPC, and GPCs differ in size from chip to chip. This assumes GPCs of
     16 SMs, and that one SM in eleven is left over, where no cluster can use it.
     """
-    if size <= 2:
+    if size <= 2 or not device.has_clusters:
         return device.sms * ctas_per_sm // size
     gpcs, rest = divmod(device.sms * 10 // 11, 16)
     return gpcs * (16 * ctas_per_sm // size) + rest * ctas_per_sm // size

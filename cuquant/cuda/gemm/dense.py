@@ -77,14 +77,15 @@ def _gemm(
     """
     all_tokens, layer = struct("AllTokens", m=np.int32(problem.m)), problem._replace(m=0)
 
-    def launch(plan: Plan, tiling: GemmTiling) -> Kernel:
+    def launch(plan: Plan, tiling: GemmTiling) -> None:
         tokens = TokenSource(all_tokens, problem.m_tiles(tiling.block_m))
         launch_gemm(plan, problem, tiling, x, weight, tokens, epilogue)
-        return plan.launches[-1].kernel
 
     def every_kernel() -> set[Kernel]:
         draft = Plan(plan.device, argument_slots=0)
-        return {launch(draft, each) for each in choice.every_gemm_tiling(plan.device, layer)}
+        for each in choice.every_gemm_tiling(plan.device, layer):
+            launch(draft, each)
+        return {each.kernel for each in draft.launches}
 
     launch(plan, tiling)
     plan.family = KernelFamily((layer, weight.interleaves_halves, epilogue.type), every_kernel)

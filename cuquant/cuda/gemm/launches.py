@@ -74,13 +74,16 @@ def launch_gemm(
     inputs = input_struct(plan, x, has_one_scale_per_stage and not tiling.swapped)
     config = _config_type(problem, tiling, inputs, codes)
     n_tiles = ceil_div(problem.n, tiling.block_n * tiling.multicast)
-    cluster, clusters = tiling.split_k * tiling.multicast, tokens.max_tiles * n_tiles
+    across, tiles = tiling.split_k * tiling.multicast, tokens.max_tiles * n_tiles
     if tiling.split_k == 1:  # the CTAs are persistent
-        clusters = min(clusters, plan.device.sms * tiling.ctas_per_sm // tiling.multicast)
+        tiles = min(tiles, plan.device.sms * tiling.ctas_per_sm // tiling.multicast)
+    partials = None
+    if tiling.split_k > 1 and not plan.device.has_clusters:
+        partials = plan.scratch((tiling.split_k, problem.m, round_up(problem.n, 4)), FLOAT32)
     maps = _tensor_maps(plan, tiling, values_of(x), weight)
     plan.launch(
         with_sm_90a(plan, kernel("matmul/gemm/gemm.cu", "gemm", config, tokens.struct, epilogue)),
-        (cluster, clusters),
+        (across, tiles),
         (tiling.consumers + 1) * WARPGROUP_WARPS * WARP,
         struct("Operands", inputs, codes, **maps, x=inputs, weight=codes),
         any_floats(weight.bias),
@@ -94,9 +97,22 @@ def launch_gemm(
             raster_group_tiles=divider(RASTER_GROUP * n_tiles),
             n_tiles=np.int32(n_tiles),
             evict_first=_reads_weight_once(problem, tiling, weight),
+            partials=partials,
         ),
         shared_bytes=tiling.shared_bytes(problem),
-        cluster=cluster,
+        cluster=1 if partials else across,
+    )
+    if partials:
+        _sum_splits(plan, partials, problem.n, epilogue)
+
+
+def _sum_splits(plan: Plan, partials: Buffer, n: int, epilogue: Struct) -> None:
+    splits, m, pitch = partials.shape
+    plan.launch(
+        kernel("matmul/gemm/sum_splits.cu", "sum_splits", epilogue),
+        ceil_div(m * pitch // 2, THREADS),
+        THREADS,
+        *(partials, np.int32(splits), np.int32(m), np.int32(n), divider(pitch // 2), epilogue),
     )
 
 

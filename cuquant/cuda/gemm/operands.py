@@ -9,7 +9,7 @@ from cuquant.cuda.gemm.inputs import QuantizedInput, dequantized
 from cuquant.cuda.gemm.problem import InputKind, Problem
 from cuquant.cuda.gemm.weights import Weight
 from cuquant.cuda.runtime.params import Buffer, Struct, struct
-from cuquant.cuda.runtime.plan import Plan
+from cuquant.cuda.runtime.plan import TURING, Plan
 
 GROUP_SIZE = 128  # kInputGroupSize in formats/inputs.cuh
 FP8_ARCHITECTURE = 89  # the first with FP8 tensor cores
@@ -27,6 +27,8 @@ def stays_in_8_bits(plan: Plan, scheme: Scheme, weight: Weight) -> bool:
     """
     x_element, mma_element = FORMATS[scheme.format].element, weight.kind.decoder.mma_element
     block = weight.packed.scheme.block
+    if plan.device.architecture <= TURING:
+        return False
     if weight.transpose or scheme.block not in (*_UNGROUPED, GROUP_SIZE):
         return False
     if x_element is INTEGER8:
@@ -51,6 +53,7 @@ def is_fusable(plan: Plan, recipe: Recipe, weight: Weight) -> bool:
 
 def for_kernels(plan: Plan, x: Input, weight: Weight) -> Input:
     """x as the kernels take it: 8-bit codes if they can, and otherwise 16-bit values."""
+    plan.device.check_mma(x.dtype if isinstance(x, Buffer) else None, "x")
     keeps_codes = isinstance(x, QuantizedInput) and stays_in_8_bits(plan, x.scheme, weight)
     return x if keeps_codes else dequantized(plan, x)
 

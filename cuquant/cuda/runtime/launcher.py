@@ -1,13 +1,14 @@
 """Compiles kernels with `cupy.RawModule` and launches them. Importing this needs CuPy."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from threading import Thread
 from typing import Any
 
-from cuquant.cuda.runtime.plan import PORTABLE_CLUSTER, WARP, Device, Kernel, Launch
+from cuquant.cuda.runtime.plan import PORTABLE_CLUSTER, TURING, WARP, Device, Kernel, Launch
 from cuquant.cuda.runtime.sources import compile_options
 
 INSTALL_HINT = (
@@ -21,7 +22,7 @@ try:
 except ImportError as error:
     raise ImportError(f"cuquant needs CuPy and cuda-bindings on a GPU: {INSTALL_HINT}") from error
 
-OLDEST_ARCHITECTURE = 80
+PORTABLE_ARCHITECTURE = 80  # whose kernels every later GPU can run
 LARGEST_CLUSTER = 16  # of any GPU
 HOPPER_NVRTC = (12, 9)  # older ones may refuse -arch=sm_90a beside the -arch that CuPy adds
 
@@ -97,11 +98,14 @@ class CudaGpu:
             self._compile(key)
 
     def _compile(self, key: tuple[Kernel, int]) -> None:
+        self._compiled.setdefault(key, self.build(*key))
+
+    @staticmethod
+    def build(kernel: Kernel, architecture: int) -> Any:
         """CuPy keeps the binary on disk for the next process."""
-        kernel, architecture = key
         options = compile_options(kernel, architecture)
         module = cupy.RawModule(code=kernel.code, options=options, name_expressions=[kernel.name])
-        self._compiled.setdefault(key, module.get_function(kernel.name))
+        return module.get_function(kernel.name)
 
     def load(self, launch: Launch, parameters: int) -> Callable[[int], None]:
         compiled = self._compiled[launch.kernel, self.device.architecture]
@@ -172,6 +176,16 @@ def _largest_cluster(number: int, shared_bytes: int) -> int:
         return max(_checked(driver.cuOccupancyMaxPotentialClusterSize, function, config), 1)
 
 
+def _warn_of_old_compiler(number: int, architecture: int) -> None:
+    found, needed = ("{}.{}".format(*version) for version in (nvrtc_version(), HOPPER_NVRTC))
+    warnings.warn(
+        f"cuquant: NVRTC {found} is older than {needed}, so GPU {number} (sm_{architecture}) gets "
+        f"the slower kernels of sm_{PORTABLE_ARCHITECTURE}; {INSTALL_HINT}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
 @cache
 def open_gpu(number: int) -> CudaGpu:
     try:
@@ -183,12 +197,14 @@ def open_gpu(number: int) -> CudaGpu:
         ) from error
     has_old_compiler = nvrtc_version() < HOPPER_NVRTC
     architecture = 10 * properties["major"] + properties["minor"]
-    if architecture < OLDEST_ARCHITECTURE:
-        raise ValueError(
-            f"cuquant needs sm_{OLDEST_ARCHITECTURE} or later; GPU {number} is sm_{architecture}"
-        )
-    if has_old_compiler or os.environ.get("CUQUANT_PORTABLE") == "1":
-        architecture = OLDEST_ARCHITECTURE
+    if architecture < TURING:
+        raise ValueError(f"cuquant needs sm_{TURING} or later; GPU {number} is sm_{architecture}")
+    if os.environ.get("CUQUANT_PORTABLE") == "1":
+        architecture = min(architecture, PORTABLE_ARCHITECTURE)
+    elif has_old_compiler and architecture > PORTABLE_ARCHITECTURE:
+        if architecture >= 89:
+            _warn_of_old_compiler(number, architecture)
+        architecture = PORTABLE_ARCHITECTURE
     shared_bytes = properties["sharedMemPerBlockOptin"]
     cluster = _largest_cluster(number, shared_bytes) if architecture >= 90 else 1
     device = Device(architecture, properties["multiProcessorCount"], shared_bytes, cluster)

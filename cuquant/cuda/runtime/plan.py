@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuquant.core.arrays import UINT8, DType, Shape, Spec, ceil_div, round_up
+from cuquant.core.arrays import FLOAT16, UINT8, DType, Shape, Spec, ceil_div, round_up
 from cuquant.cuda.runtime.params import (
     Buffer,
     Derived,
@@ -19,6 +19,8 @@ from cuquant.cuda.runtime.params import (
 )
 
 WARP = 32
+TURING = 75  # the oldest architecture
+NO_BFLOAT16 = "its tensor cores have no bfloat16 or FP8"
 MAX_CTAS = 2**31 - 1  # along a grid's x
 PORTABLE_CLUSTER = 8  # blocks; a kernel must ask for more
 SCRATCH_ALIGNMENT = 256
@@ -33,6 +35,18 @@ class Device(NamedTuple):
     sms: int
     shared_bytes: int  # the most that one block may have
     largest_cluster: int = 1  # in blocks; a slice of a GPU may allow few, and before sm_90 it is 1
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.architecture >= 90
+
+    def check_mma(self, dtype: DType | None, name: str) -> None:
+        """Raise if the tensor cores cannot take an operand of `dtype`; None is a quantized one."""
+        if self.architecture <= TURING and dtype != FLOAT16:
+            raise TypeError(
+                f"on an sm_{self.architecture} GPU {name} must be float16, not "
+                f"{dtype or 'quantized'}; {NO_BFLOAT16}"
+            )
 
 
 class Kernel(NamedTuple):

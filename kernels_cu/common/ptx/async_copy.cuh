@@ -1,15 +1,19 @@
 // Asynchronous copies into shared memory: cp.async (16 bytes a thread) from sm_80, and TMA (a box
-// of a tensor at a time) from sm_90.
+// of a tensor at a time) from sm_90. On sm_75 a copy goes through registers, and is synchronous.
 #pragma once
 
 #include <common/ptx/barrier.cuh>
 
 // Copies 16 bytes, or writes zeros if not `present`.
 DEVICE void copy_async(void* target, const void* source, bool present) {
+#if CQ_TURING
+  *static_cast<Words<4>*>(target) = present ? *static_cast<const Words<4>*>(source) : Words<4>{};
+#else
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(target)), "l"(source), "r"(present ? 16 : 0)
                : "memory");
+#endif
 }
 
 // Copies 8 or 16 bytes. Only 16 can bypass L1.
@@ -17,6 +21,8 @@ template <int kBytes>
 DEVICE void copy_async_bytes(void* target, const void* source) {
   if constexpr (kBytes == 16) {
     copy_async(target, source, true);
+  } else if constexpr (CQ_TURING) {
+    *static_cast<Words<kBytes / 4>*>(target) = *static_cast<const Words<kBytes / 4>*>(source);
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                  :
@@ -27,19 +33,21 @@ DEVICE void copy_async_bytes(void* target, const void* source) {
 
 // Closes a commit group: this thread's copy_async calls since the last commit.
 DEVICE void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  if constexpr (!CQ_TURING) asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits until at most kPending of this thread's commit groups are still in flight.
 template <int kPending>
 DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  if constexpr (!CQ_TURING) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the barrier's current phase open until this thread's copy_async calls have completed.
 DEVICE void tie_copies_to(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
-               : "memory");
+  if constexpr (!CQ_TURING) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier))
+                 : "memory");
+  }
 }
 
 // Prefetches one cache line to L2. Like prefetch_to_l2, it may come before await_inputs.

@@ -1,4 +1,4 @@
-// mbarriers (from sm_80) and named barriers, for pipelines of producer and consumer warps.
+// mbarriers and named barriers, for pipelines of producer and consumer warps.
 #pragma once
 
 #include <common/types.cuh>
@@ -18,6 +18,26 @@ DEVICE T& with_address_in_register(T& variable) {
 // An mbarrier. A phase completes when `arrivals` threads have arrived and every copy tied to it has
 // finished.
 struct Barrier {
+#if CQ_TURING
+  // Arrivals are counted in the low half of `state`, and completed phases in the high half.
+  u32 state;
+  u32 expected;
+
+  DEVICE void init(int arrivals) { state = 0, expected = arrivals; }
+
+  // Nobody arrives for the next phase until this one is seen to be over, so two steps are safe.
+  DEVICE void arrive() {
+    __threadfence_block();
+    if (u16(atomicAdd(&state, 1)) + 1 == expected) atomicAdd(&state, 0x10000 - expected);
+  }
+
+  DEVICE void wait(u32 parity) {
+    while ((*static_cast<volatile u32*>(&state) >> 16 & 1) == parity)
+      __nanosleep(20);
+    __syncwarp();
+    __threadfence_block();
+  }
+#else
   u64 state;
 
   DEVICE void init(int arrivals) {
@@ -29,16 +49,6 @@ struct Barrier {
                  :
                  : "r"(shared_address(this))
                  : "memory");
-  }
-
-  // From sm_90: arrives at the same barrier in the CTA of another rank in the cluster.
-  DEVICE void arrive_in_cta(int rank) {
-    asm volatile(
-        "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
-        :
-        : "r"(shared_address(this)), "r"(rank)
-        : "memory");
   }
 
   // Waits for the latest phase of this parity to complete. A new barrier lets parity 1 pass.
@@ -53,6 +63,17 @@ struct Barrier {
         "@!ended bra AGAIN; }"
         :
         : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+  }
+#endif
+
+  // From sm_90: arrives at the same barrier in the CTA of another rank in the cluster.
+  DEVICE void arrive_in_cta(int rank) {
+    asm volatile(
+        "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }"
+        :
+        : "r"(shared_address(this)), "r"(rank)
         : "memory");
   }
 

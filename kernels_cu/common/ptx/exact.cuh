@@ -50,13 +50,23 @@ DEVICE float truncated_fma(float a, float b, float c) {
 // Unlike fminf and fmaxf, these give NaN if either operand is NaN.
 DEVICE float exact_min(float a, float b) {
   float result;
+#if CQ_TURING
+  asm("min.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  if (a != a || b != b) result = float_of(kNanBits);
+#else
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+#endif
   return result;
 }
 
 DEVICE float exact_max(float a, float b) {
   float result;
+#if CQ_TURING
+  asm("max.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  if (a != a || b != b) result = float_of(kNanBits);
+#else
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+#endif
   return result;
 }
 

@@ -1,4 +1,4 @@
-// mma.sync and ldmatrix: the warp-wide tensor core instructions of sm_80 and later.
+// mma.sync and ldmatrix: the warp-wide tensor core instructions.
 #pragma once
 
 #include <common/ptx/barrier.cuh>
@@ -10,7 +10,16 @@
 //   accum:  (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
 template <class T>
 DEVICE void mma_16x8x16(float (&accum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  if constexpr (kSame<T, f16>) {
+  if constexpr (CQ_TURING) {
+    static_assert(kSame<T, f16>, "sm_75 has no bfloat16 MMA");
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
+          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+    }
+  } else if constexpr (kSame<T, f16>) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
@@ -45,18 +54,31 @@ DEVICE Words<4> load_matrices(const void* row, int offset) {
 
 // Rounds to the 10 mantissa bits of TF32. The tensor cores would otherwise truncate.
 DEVICE u32 to_tf32(float value) {
-  u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  u32 bits = bits_of(value);
+  if constexpr (!CQ_TURING) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return bits;
 }
 
 // accum[16 x 8] += a[16 x 8] b[8 x 8]. Laid out as in mma_16x8x16, with k = t and k = t + 4 in a
-// word each.
+// word each. sm_75 has no TF32, and multiplies in float32 without the tensor cores.
 DEVICE void mma_16x8x8_tf32(float (&accum)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#if CQ_TURING
+  const auto from = [](int lane, u32 word) { return float_of(__shfl_sync(kAllLanes, word, lane)); };
+#pragma unroll 1
+  for (int t = 0; t < 4; ++t) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int half = i / 4, row = i / 2 % 2, column = lane_index() % 4 * 2 + i % 2;
+      accum[i % 4] = exact_fma(from(lane_index() / 4 * 4 + t, a[2 * half + row]),
+                               from(4 * column + t, b[half]), accum[i % 4]);
+    }
+  }
+#else
   asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
 }
 
 // A compiler barrier for one register: its value is computed before this point and used after it.

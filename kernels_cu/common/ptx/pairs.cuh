@@ -12,21 +12,9 @@ DEVICE u32 subtract_pairs(u32 a, u32 b) {
   } else if constexpr (CQ_ARCH >= 90) {
     asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
   } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(difference) : "r"(b), "r"(kMinusOnes), "r"(a));
+    difference = fma_pairs<T>(b, kMinusOnes, a);
   }
   return difference;
-}
-
-// a * b + c, rounded once.
-template <class T>
-DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
-  u32 result;
-  if constexpr (kSame<T, f16>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  }
-  return result;
 }
 
 // Copies one half of a pair to both halves. Written this way, it folds into the packed instruction

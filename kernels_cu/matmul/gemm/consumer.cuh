@@ -35,9 +35,17 @@ struct Consumer {
 
   // The reduction is compiled only where the host may choose split-K: see can_split_k in
   // cuquant/cuda/gemm/candidates.py.
-  static constexpr bool kCanSplit =
-      kHopper && !Tokens::kRouted && C::kMulticast == 1 &&
-      sizeof(shared.stages) >= C::kBlockM * C::kBlockN * sizeof(float);
+  static constexpr bool kCanSplit = !Tokens::kRouted && C::kMulticast == 1;
+  static constexpr bool kSplitsInCluster =
+      kCanSplit && kHasClusters && sizeof(shared.stages) >= C::kBlockM * C::kBlockN * sizeof(float);
+  static constexpr bool kStoresPartials = kCanSplit && !kHasClusters;
+
+  // For split-K without clusters: this CTA's share of a token's results.
+  DEVICE void store_partial(int row, int channel, const float (&values)[C::kLaneChannels],
+                            bool is_present) const {
+    const u32 pitch = (shape.n + 3) & ~3, index = (blockIdx.x * tokens.m + row) * pitch + channel;
+    store_consecutive(shape.partials + index, values, is_present);
+  }
 
   DEVICE void compute(typename C::PipelineState& state, const Work& work) const {
     const int channel = work.first_channel + (warp * 8 + lane_index() / 4) * C::kLaneChannels;
@@ -75,16 +83,19 @@ struct Consumer {
     float addends[C::kLaneChannels];
 #pragma unroll
     for (int i = 0; i < C::kLaneChannels; ++i) {
-      addends[i] = bias.convert(biases[i]);
+      addends[i] = kStoresPartials && blockIdx.x > 0 ? 0.0f : bias.convert(biases[i]);
     }
     const auto store = [&](int row, float (&values)[C::kLaneChannels], bool is_present) {
 #pragma unroll
       for (int i = 0; i < C::kLaneChannels; ++i) {
         values[i] = scale_and_bias<W>(values[i], outer_scales[i], addends[i]);
       }
+      if constexpr (kStoresPartials) {
+        if (gridDim.x > 1) return store_partial(row, channel, values, is_present);
+      }
       epilogue.store(row, channel, shape.n, values, is_present);
     };
-    if constexpr (kCanSplit) {
+    if constexpr (kSplitsInCluster) {
       if (gridDim.x > 1) {
         SplitK<C>{shared}.add(mainloop, [&](int token, float (&values)[C::kLaneChannels]) {
           store(work.tokens.first + token, values, token < count);

@@ -12,7 +12,7 @@
 //           the CTA's rank in it. A cluster has one of two uses. With few tiles, its CTAs split one
 //           tile's K (split_k.cuh). With many, two CTAs take the same tokens, and each loads half
 //           of x and multicasts it. That saves L2 traffic and so power, which is what limits a
-//           large GEMM.
+//           large GEMM. Before sm_90, blockIdx.x splits K all the same, and sum_splits.cu reduces.
 // Needs:    x and W aligned to 16 bytes. With split-K, a cluster for each tile.
 #include <common/ptx/memory.cuh>
 #include <matmul/gemm/consumer.cuh>

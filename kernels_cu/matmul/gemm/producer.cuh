@@ -41,6 +41,9 @@ struct Producer {
   static constexpr int kPrefetchedKBlocks =
       C::kReadMode == kSwapped && C::kBlockM <= 128 && C::kCtasPerSm == 1 ? 6 : 1;
 
+  // On sm_75 each copy in flight takes four registers.
+  static constexpr int kCopyUnroll = CQ_TURING ? 8 : 32;
+
   const Operands<Input, W>& operands;
   const Tokens& tokens;
   const GemmShape& shape;
@@ -89,36 +92,44 @@ struct Producer {
     }
   }
 
-  // Without TMA: the warp copies the codes by cp.async, a chunk for each lane.
+  // Without TMA: the warp copies the codes by cp.async, a chunk for each lane. The loop is
+  // unrolled, so that a copy costs little more than one addition to its address.
   DEVICE void copy_codes(Stage& target, TileOrigin at) const {
+    constexpr int kPassRows = kWarp / C::kRowChunks;
     const W& weight = operands.weight;
-    const int own_chunk = lane_index() % C::kRowChunks;
+    const int own_row = lane_index() / C::kRowChunks, own_chunk = lane_index() % C::kRowChunks;
     const int chunk = u32(at.column) / W::kChunkValues + own_chunk;
-#pragma unroll 4
-    for (int row = lane_index() / C::kRowChunks; row < C::kWeightRows;
-         row += kWarp / C::kRowChunks) {
-      const bool present = at.row + row < weight.rows && chunk < weight.chunks;
-      copy_async(target.codes + swizzled<C::kRowBytes>(row, own_chunk),
-                 present ? weight.row_codes(at.expert, at.row + row) + W::stored_chunk(chunk)
-                         : weight.codes,
-                 present);
+    const int rows_left = chunk < weight.chunks ? weight.rows - at.row - own_row : 0;
+    const Words<4>* source = weight.row_codes(at.expert, at.row + own_row) + W::stored_chunk(chunk);
+    const i64 stride = i64(weight.stored_row(kPassRows)) * W::stored_chunk(weight.chunks);
+#pragma unroll kCopyUnroll
+    for (int row = 0; row < C::kWeightRows; row += kPassRows, source += stride) {
+      copy_async(target.codes + swizzled<C::kRowBytes>(own_row + row % 8, own_chunk) +
+                     row / 8 * 8 * C::kRowBytes,
+                 source, row < rows_left);
     }
   }
 
-  // Likewise for x.
+  // Likewise for x. Rows past the tile's last token keep stale data, or get zeros.
   DEVICE void copy_x(Stage& target, TokenTile tile, int k_block) const {
-    constexpr int kChunks = kSlabBytes / kChunkBytes;
-    const int chunk = lane_index() % kChunks;
+    constexpr int kChunks = kSlabBytes / kChunkBytes, kPassTokens = kWarp / kChunks;
+    constexpr int kBatchTokens = 16;
+    const int own_token = lane_index() / kChunks, own_chunk = lane_index() % kChunks;
     const int row_chunks = u32(shape.k) / (kChunkBytes / Input::kValueBytes);
-#pragma unroll 2
-    for (int token = lane_index() / kChunks; token < tile.count; token += kWarp / kChunks) {
-      const Words<4>* row = operands.x.values + i64(tile.first + token) * row_chunks;
+    const int chunk = k_block * C::kSlabs * kChunks + own_chunk;
+    const Words<4>* source = operands.x.values + i64(tile.first + own_token) * row_chunks + chunk;
+#pragma unroll 1
+    for (int first = 0; first < tile.count; first += kBatchTokens) {
 #pragma unroll
-      for (int slab = 0; slab < C::kSlabs; ++slab) {
-        const int in_row = (k_block * C::kSlabs + slab) * kChunks + chunk;
-        const bool present = in_row < row_chunks;
-        copy_async(target.x[slab] + swizzled<kSlabBytes>(token, chunk),
-                   row + (present ? in_row : 0), present);
+      for (int token = 0; token < kBatchTokens; token += kPassTokens) {
+        const u32 offset = swizzled<kSlabBytes>(own_token + token, own_chunk) + first * kSlabBytes;
+#pragma unroll
+        for (int slab = 0; slab < C::kSlabs; ++slab) {
+          const bool present =
+              first + own_token + token < tile.count && chunk + slab * kChunks < row_chunks;
+          copy_async(target.x[slab] + offset, source + slab * kChunks, present);
+        }
+        source += i64(kPassTokens) * row_chunks;
       }
     }
   }
@@ -188,7 +199,13 @@ struct Producer {
     }
     if constexpr (C::kReadMode == kReorderedX) {
       static_assert(C::kMulticast == 1);
-      shared.x_landed[state.stage].wait(state.phase);
+      if constexpr (kHopper) {
+        shared.x_landed[state.stage].wait(state.phase);
+      } else {
+        commit_copies();
+        await_copies<0>();
+        __syncwarp();
+      }
       reorder_x(shared.stages[state.stage], work.tokens.count);
     }
     shared.full[state.stage].arrive();

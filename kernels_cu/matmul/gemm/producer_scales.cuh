@@ -6,6 +6,7 @@
 // the weights are multiplied by zeros.
 #pragma once
 
+#include <common/reduce.cuh>
 #include <matmul/gemm/config.cuh>
 #include <matmul/gemm/scheduler.cuh>
 
@@ -110,7 +111,7 @@ struct DenseScaleLoader {
         lowest_flipped = __vmaxu2(lowest_flipped, two_bytes ^ pair_of(0xFF));
       });
       const auto warp_max = [](u32 two_bytes) {
-        return __reduce_max_sync(kAllLanes, max(two_bytes & 0xFF, two_bytes >> 16));
+        return lanes_max<kWarp>(max(two_bytes & 0xFF, two_bytes >> 16));
       };
       return Factor::path(Factor::kLowest > 0 ? 0xFF - warp_max(lowest_flipped) : 0,
                           warp_max(highest));

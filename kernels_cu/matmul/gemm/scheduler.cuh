@@ -51,6 +51,7 @@ struct GemmShape {
   Divider raster_group_tiles;  // divides by kRasterGroup * n_tiles
   int n_tiles;                 // with multicast, a cluster's two tiles count as one
   bool evict_first;            // W is read only once, so L2 may evict it before x
+  float* partials;             // for split-K without clusters: see sum_splits.cu
 };
 
 // Where one K block's part of W starts, by the rows and columns in which W is stored.

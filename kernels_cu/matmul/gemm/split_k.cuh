@@ -1,4 +1,4 @@
-// Split-K within a cluster, on sm_90. Each CTA has accumulated one tile over its share of K, and
+// Split-K within a cluster, from sm_90. Each CTA has accumulated one tile over its share of K, and
 // they reduce those partial sums through distributed shared memory. Sums are added in order of rank
 // and without atomics, so results are repeatable.
 //

@@ -1,4 +1,4 @@
-// GEMV: y = x W^T + bias for up to 16 tokens, at the speed of reading W once.
+// GEMV: y = x W^T + bias for up to 32 tokens, at the speed of reading W once.
 //
 // Layout:   x is [M, K], W is [N, K] (formats/weight.cuh), and y is [M, N].
 // Threads:  a CTA takes G::kBlockN rows of W and all the tokens, where G is a GemvWarp. Its warps

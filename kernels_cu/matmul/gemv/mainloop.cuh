@@ -1,4 +1,4 @@
-// The GEMV main loop, for up to 16 tokens. Weights go from global memory through registers into
+// The GEMV main loop, for up to 32 tokens. Weights go from global memory through registers into
 // mma.sync, with no stop in shared memory. They are the A operand, and tokens are the MMA's columns
 // (mma/mma.cuh). The terms of gemm/config.cuh apply here too, except that a K step is as below.
 //

@@ -13,8 +13,9 @@
 #include <common/ptx/wgmma.cuh>
 
 constexpr bool kHopper = CQ_ARCH == 90;  // has wgmma and TMA
-constexpr int kMmaRows = 16;             // channels in an MMA tile
-constexpr int kMmaColumns = 8;           // tokens in an MMA tile
+constexpr bool kHasClusters = CQ_ARCH >= 90;
+constexpr int kMmaRows = 16;    // channels in an MMA tile
+constexpr int kMmaColumns = 8;  // tokens in an MMA tile
 
 // The most registers that a thread can have if this many threads share an SM.
 DEVICE constexpr int registers_each(int threads) {

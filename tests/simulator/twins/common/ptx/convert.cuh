@@ -35,6 +35,14 @@ u32 multiply_pairs(u32 a, u32 b) {
                            half_of_pair<T>(a, 1) * half_of_pair<T>(b, 1));
 }
 
+template <class T>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto of_half = [&](int half) {
+    return half_of_pair<T>(a, half) * half_of_pair<T>(b, half) + half_of_pair<T>(c, half);
+  };
+  return pair_of_halves<T>(of_half(0), of_half(1));
+}
+
 constexpr bool kHasFp8Conversion = CQ_ARCH >= 89;
 
 template <int kExponentBits>

@@ -8,14 +8,6 @@ u32 subtract_pairs(u32 a, u32 b) {
                            half_of_pair<T>(a, 1) - half_of_pair<T>(b, 1));
 }
 
-template <class T>
-u32 fma_pairs(u32 a, u32 b, u32 c) {
-  const auto of_half = [&](int half) {
-    return half_of_pair<T>(a, half) * half_of_pair<T>(b, half) + half_of_pair<T>(c, half);
-  };
-  return pair_of_halves<T>(of_half(0), of_half(1));
-}
-
 inline u32 broadcast_half(u32 pair, int half) {
   return (pair >> 16 * half & 0xFFFF) * 0x10001;
 }
