@@ -1,16 +1,18 @@
 """Fit the planner's rates to timings of every tiling, and report what its choices lose.
 
-With --measure, on an H100, it first times the tilings and rewrites tilings.csv. The fit needs
+With --measure, on an H100, it first times the tilings and rewrites their CSV file. The fit needs
 no GPU, but SciPy. Every third layer is left out of it, and the loss is reported for those apart.
 """
 
 import argparse
 import csv
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -23,8 +25,15 @@ from cuquant.cuda.gemm.tilings import GemmTiling
 from cuquant.cuda.gemm.weights import MAX_SPAN
 from cuquant.cuda.runtime.plan import Device
 
-DATA = Path(__file__).with_name("tilings.csv")
-H100 = Device(90, 132, 227 * 1024, 16)
+
+class Target(NamedTuple):
+    device: Device
+    data: Path
+    rates: str  # their name in cost.py
+
+
+HOPPER = Target(Device(90, 132, 227 * 1024, 16), Path(__file__).with_name("tilings.csv"), "FITTED")
+PORTABLE = Target(Device(80, 132, 227 * 1024), HOPPER.data.with_name("portable.csv"), "PORTABLE")
 LAYERS = [
     *((4096, 4096), (5760, 2880), (6144, 4096)),
     *((14336, 4096), (28672, 8192), (3584, 18944)),
@@ -63,13 +72,20 @@ def keys() -> Iterator[Key]:
             yield (*A8_FORMATS[turn % 3], *layer, 0, tokens)
 
 
-def plausible(problem: Problem) -> list[GemmTiling]:
+def _is_sampled(key: Key) -> bool:
+    """The mma.sync path is timed on fewer: it has no FP8, and splits K in more ways."""
+    return not key[0] and key[-1] not in (96, 512) and (not key[4] or key[2:4] in LAYERS[::3])
+
+
+def plausible(target: Target, problem: Problem) -> list[GemmTiling]:
     """Without tiles that are far too wide or too narrow, or splits that leave most SMs idle."""
     found = [
         split
-        for tiling in candidates(H100, problem)
-        if min(problem.m // 8, 128) <= tiling.block_m <= max(2 * problem.m, 64)
-        for split in with_split_k(H100, problem, tiling)
+        for tiling in candidates(target.device, problem)
+        if min(problem.m // 8, 128 if target is HOPPER else 64)
+        <= tiling.block_m
+        <= max(2 * problem.m, 64)
+        for split in with_split_k(target.device, problem, tiling)
     ]
     busiest = min(max(each.tile_count(problem) * each.split_k for each in found), 132)
     return [each for each in found if 3 * each.tile_count(problem) * each.split_k >= busiest]
@@ -79,31 +95,36 @@ def columns_of(tiling: GemmTiling) -> tuple[int, ...]:
     return tiling.block_m, tiling.consumers, tiling.mma_tiles, int(tiling.swapped), tiling.split_k
 
 
-def measure() -> None:
+def measure(target: Target) -> None:
+    os.environ["CUQUANT_PORTABLE"] = str(int(target is PORTABLE))
     from bench.tuning.tiling_times import times
 
-    trials = {key: plausible(problem_of(key)) for key in keys()}
-    with DATA.open("w", newline="") as file:
+    trials = {
+        key: plausible(target, problem_of(key))
+        for key in keys()
+        if target is HOPPER or _is_sampled(key)
+    }
+    with target.data.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*PROBLEM_COLUMNS, *TILING_COLUMNS, "microseconds"])
         for key, tiling, time in times(trials):
             writer.writerow([*key, *columns_of(tiling), f"{time:.2f}"])
 
 
-def read() -> Timings:
+def read(target: Target) -> Timings:
     timings: Timings = defaultdict(dict)
-    with DATA.open(newline="") as file:
+    with target.data.open(newline="") as file:
         _, *rows = csv.reader(file)
     for inputs, weight, *numbers, time in rows:
         rows_of_w, columns, transpose, tokens, *shape, splits = map(int, numbers)
         key = inputs, weight, rows_of_w, columns, transpose, tokens
-        for tiling in candidates(H100, problem_of(key)):
+        for tiling in candidates(target.device, problem_of(key)):
             if list(columns_of(tiling)[:-1]) == shape:
                 timings[key][replace(tiling, split_k=splits)] = float(time)
     return timings
 
 
-def fit(timings: Timings) -> cost.Rates:
+def fit(target: Target, timings: Timings) -> cost.Rates:
     """Least squares on logarithms. What matters is the order of the tilings near the best."""
     from scipy.optimize import least_squares
 
@@ -111,24 +132,26 @@ def fit(timings: Timings) -> cost.Rates:
         rates, found = cost.Rates(*np.exp(logarithms).tolist()), []
         for key, times in timings.items():
             problem, measured = problem_of(key), np.array(list(times.values()))
-            estimates = [cost.estimate(H100, problem, tiling, rates) for tiling in times]
+            estimates = [cost.estimate(target.device, problem, tiling, rates) for tiling in times]
             errors, weights = np.log(estimates / measured / 1000), (measured.min() / measured) ** 3
             weights *= LONG_WEIGHT if measured.min() > LONG_MICROSECONDS else 1
             shared = np.average(errors, weights=weights)
             found += [*(weights * (errors - shared)), 0.3 * shared]
         return np.array(found)
 
-    solved = least_squares(residuals, np.log(cost.FITTED), loss="soft_l1", f_scale=0.03, ftol=1e-4)
+    solved = least_squares(
+        residuals, np.log(cost.rates_of(target.device)), loss="soft_l1", f_scale=0.03, ftol=1e-4
+    )
     return cost.Rates(*(float(f"{rate:.3g}") for rate in np.exp(solved.x)))
 
 
-def losses(timings: Timings, rates: cost.Rates) -> dict[Key, float]:
+def losses(target: Target, timings: Timings, rates: cost.Rates) -> dict[Key, float]:
     """The time of the planner's tiling over that of the best, less 1."""
     found = {}
     choice.shortlist.cache_clear()
-    with mock.patch.object(cost, "FITTED", rates):
+    with mock.patch.object(cost, target.rates, rates):
         for key, times in timings.items():
-            chosen = choice.choose(H100, problem_of(key))
+            chosen = choice.choose(target.device, problem_of(key))
             if isinstance(chosen, GemmTiling):
                 # An untimed tiling counts as the worst one.
                 by_columns = {columns_of(tiling): time for tiling, time in times.items()}
@@ -151,12 +174,16 @@ def report(title: str, found: dict[Key, float]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.tuning.fit_tilings", description=__doc__)
     parser.add_argument("--measure", action="store_true", help="time the tilings first")
-    if parser.parse_args().measure:
-        measure()
-    timings = read()
-    report("The rates in cost.py", losses(timings, cost.FITTED))
-    rates = fit({key: times for key, times in timings.items() if key[2:4] not in LEFT_OUT})
-    report("A new fit", losses(timings, rates))
+    parser.add_argument("--portable", action="store_true", help="for the mma.sync path")
+    args = parser.parse_args()
+    target = PORTABLE if args.portable else HOPPER
+    if args.measure:
+        measure(target)
+    timings = read(target)
+    report("The rates in cost.py", losses(target, timings, cost.rates_of(target.device)))
+    fitted = {key: times for key, times in timings.items() if key[2:4] not in LEFT_OUT}
+    rates = fit(target, fitted)
+    report("A new fit", losses(target, timings, rates))
     print(rates)
 
 

@@ -5,17 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.core.arrays import FLOAT16, FLOAT32, INT8, UINT8, ceil_div
+from cuquant.core.arrays import FLOAT16, FLOAT32, INT8, UINT8, UINT32, UINT64, ceil_div
 from cuquant.core.formats import K_BLOCK, K_HEADER_BYTES, Q6_K, Element
 
 _RUN = 32  # codes whose low nibbles fill 16 bytes
 _LOW_BYTES = K_BLOCK // 2
 _Q6_ZERO = 32
-
-# The index within its run of the code that is field f of byte b, as [f, b]. A run's fields are
-# counted through its words: see `_to_plane`. This is the order of a tensor core's A operand.
-_FIELD, _BYTE = np.ogrid[:8, :4]
-_ORDER = 16 * (_FIELD % 2) + 8 * (_BYTE % 2) + 2 * (_FIELD // 2) + _BYTE // 2
 
 
 def _split(rows: np.ndarray, length: int) -> np.ndarray:
@@ -26,37 +21,46 @@ def _joined(pieces: np.ndarray) -> np.ndarray:
     return pieces.reshape(*pieces.shape[:-2], pieces.shape[-2] * pieces.shape[-1])
 
 
-def _shifts(bits: int) -> np.ndarray:
-    return np.arange(0, 8, bits, dtype=UINT8)[:, None]
-
-
-def _to_plane(fields: np.ndarray, bits: int) -> np.ndarray:
-    """Each four values of `bits` go to the next free field of a word's four bytes."""
-    words = fields.reshape(*fields.shape[:-1], 8 * bits, 8 // bits, 4)
-    return _joined(np.bitwise_or.reduce(words << _shifts(bits), axis=-2))
-
-
-def _from_plane(plane: np.ndarray, bits: int) -> np.ndarray:
-    return _joined(_joined(_split(plane, 4)[..., None, :] >> _shifts(bits) & 2**bits - 1))
+def _of_each_byte(bits: int) -> np.uint32:
+    return np.uint32(0x01010101 * (2**bits - 1))
 
 
 def pack(element: Element, codes: np.ndarray) -> np.ndarray:
-    """`data`, from an unsigned code for each value."""
-    fields = _joined(_split(_split(codes, K_BLOCK), _RUN)[..., _ORDER.ravel()])
-    planes = [_to_plane(fields & 0xF, 4)]
-    if element.bits > 4:
-        planes.append(_to_plane(fields >> 4, element.bits - 4))
-    return _joined(np.concatenate(planes, axis=-1))
+    """`data`, from an unsigned code for each value. Whole words are moved, for speed."""
+    # Word t of each half of a run: the bytes are its values 2t, 2t + 8, 2t + 1 and 2t + 9.
+    eights = np.ascontiguousarray(codes).reshape(-1, 2, 2, 8).view(UINT64)
+    first, second = (
+        np.stack([eights[:, half, i].copy().view(UINT8) for i in (0, 1)], -1).ravel().view(UINT32)
+        for half in (0, 1)
+    )
+
+    def merged(shift: int, bits: int) -> np.ndarray:
+        mask = _of_each_byte(bits)
+        return first >> shift & mask | (second >> shift & mask) << bits
+
+    planes = [merged(0, 4).reshape(-1, _LOW_BYTES // 4)]
+    if bits := element.bits - 4:
+        words = merged(4, bits).reshape(-1, 4 // bits)
+        high = sum(word << 2 * bits * t for t, word in enumerate(words.T))
+        planes.append(np.reshape(high, (-1, 8 * bits)))
+    row_bytes = codes.shape[-1] * element.bits // 8
+    return np.concatenate(planes, -1).view(UINT8).reshape(*codes.shape[:-1], row_bytes)
 
 
 def elements(element: Element, data: np.ndarray) -> np.ndarray:
     """The integer that each value's scale multiplies."""
-    blocks = _split(data, K_BLOCK * element.bits // 8)
-    fields = _from_plane(blocks[..., :_LOW_BYTES], 4)
-    if element.bits > 4:
-        fields |= _from_plane(blocks[..., _LOW_BYTES:], element.bits - 4) << 4
-    codes = _joined(_joined(_split(fields, _RUN)[..., np.argsort(_ORDER, axis=None)]))
-    return codes.view(INT8) - np.int8(_Q6_ZERO if element is Q6_K else 0)
+    blocks = np.ascontiguousarray(data).reshape(-1, K_BLOCK * element.bits // 8).view(UINT32)
+    low, high = (plane.ravel() for plane in np.split(blocks, [_LOW_BYTES // 4], axis=1))
+    if bits := element.bits - 4:
+        high = np.stack([high >> 2 * bits * t for t in range(4 // bits)], -1).ravel()
+    eights = []
+    for half in (0, 1):
+        words = low >> 4 * half & _of_each_byte(4)
+        if bits:
+            words |= (high >> bits * half & _of_each_byte(bits)) << 4
+        eights += [words.view(UINT8)[i::2].copy().view(UINT64) for i in (0, 1)]
+    codes = np.stack(eights, -1).view(INT8) - np.int8(_Q6_ZERO if element is Q6_K else 0)
+    return codes.reshape(*data.shape[:-1], data.shape[-1] * 8 // element.bits)
 
 
 def values(

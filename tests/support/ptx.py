@@ -26,11 +26,12 @@ def load_as_ptx(kernel, architecture):
         draft = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
         draft.write_bytes(_ptx(kernel, options))
         draft.replace(path)
-    name = path.read_text().partition(".entry ")[2].partition("(")[0]
+    name = path.read_text().partition("\n")[0].removeprefix("// ")
     return cupy.RawModule(path=str(path)).get_function(name)
 
 
 def _ptx(kernel, options):
+    """Its first line is a comment with the kernel's mangled name."""
     _, program = nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], [])
     nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
@@ -39,5 +40,6 @@ def _ptx(kernel, options):
     assert not status, f"{kernel.name} does not compile with {options[-1]}:\n{log.decode()}"
     ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetPTX(program, ptx)
+    _, name = nvrtc.nvrtcGetLoweredName(program, kernel.name.encode())
     nvrtc.nvrtcDestroyProgram(program)
-    return bytes(ptx).rstrip(b"\0")
+    return b"// " + name + b"\n" + bytes(ptx).rstrip(b"\0")

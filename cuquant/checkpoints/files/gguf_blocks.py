@@ -15,6 +15,8 @@ from cuquant.core.formats import FORMATS, K_BLOCK
 from cuquant.quantized.array import QuantizedArray
 from cuquant.reference import elements, k_quants
 
+_SLAB_BYTES = 2**18  # small enough that the temporaries of decoding stay in the cache
+
 CodesAndScales = tuple[np.ndarray, np.ndarray]
 
 
@@ -122,15 +124,20 @@ TYPES = {
 
 def as_quantized(data: np.ndarray, kind: gguf.GGMLQuantizationType) -> QuantizedArray:
     """`data` has the bytes of each row."""
-    decode, format, group_size, dtype = TYPES[kind.name]
+    _, format, group_size, dtype = TYPES[kind.name]
     (*leading, row_bytes), block_bytes = data.shape, gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = data.reshape(-1, block_bytes)
+    slabs = np.array_split(blocks, blocks.size // _SLAB_BYTES + 1)
+    decoded = zip(*(_packed(TYPES[kind.name], slab) for slab in slabs), strict=True)
     codes, scales = (
-        np.ascontiguousarray(part).reshape(*leading, part.shape[-2] * part.shape[-1])
-        for part in decode(data.reshape(*leading, row_bytes // block_bytes, block_bytes))
+        part.reshape(*leading, row_bytes // block_bytes * part.shape[-1])
+        for part in map(np.concatenate, decoded)
     )
-    element = FORMATS[format].element
-    if FORMATS[format].is_k_quant:
-        codes = k_quants.pack(element, codes)
-    elif element.bits == 4:
-        codes = elements.pack(element, codes)
     return QuantizedArray(codes, scales, format, dtype=dtype, block=group_size)
+
+
+def _packed(type: Type, blocks: np.ndarray) -> CodesAndScales:
+    (codes, scales), format = type.decode(blocks), FORMATS[type.format]
+    if format.is_k_quant:
+        return k_quants.pack(format.element, codes), scales
+    return elements.pack(format.element, codes), scales

@@ -53,10 +53,15 @@ HOPPER_SWAPPED = (
 )
 # "Portable" is every GPU but Hopper: the kernel then uses mma.sync and cp.async.
 PORTABLE_FORWARD = (
-    GemmTiling(block_m=16, consumers=1, ctas_per_sm=2),
+    GemmTiling(block_m=16, consumers=1, ctas_per_sm=2, reorders_x=True),
+    GemmTiling(block_m=16, consumers=2, mma_tiles=2, reorders_x=True),
     GemmTiling(block_m=32, consumers=1, ctas_per_sm=2),
+    GemmTiling(block_m=32, consumers=1, mma_tiles=2, ctas_per_sm=2, reorders_x=True),
+    GemmTiling(block_m=32, consumers=2, mma_tiles=2, reorders_x=True),
+    GemmTiling(block_m=64, consumers=1, ctas_per_sm=2),
     GemmTiling(block_m=64, consumers=2),
-    GemmTiling(block_m=64, consumers=2, mma_tiles=2, steps=2),
+    GemmTiling(block_m=64, consumers=2, mma_tiles=2, reorders_x=True),
+    GemmTiling(block_m=128, consumers=2, mma_tiles=2),
 )
 # For x W, where a warp takes one 16-byte chunk of each row of W. The key is the number of
 # 16-channel MMA tiles that a chunk fills: 2 for 4-bit weights, and 1 for 8-bit ones.
@@ -78,6 +83,7 @@ PORTABLE_TRANSPOSED = {
     2: (
         GemmTiling(block_m=16, consumers=1, mma_tiles=2, stages=6),
         GemmTiling(block_m=64, consumers=2, mma_tiles=2, steps=2),
+        GemmTiling(block_m=128, consumers=2, mma_tiles=2, steps=2),
     ),
     1: (
         GemmTiling(block_m=16, consumers=2, stages=6),
@@ -128,7 +134,7 @@ def _fits_in_registers(is_hopper: bool, problem: Problem, tiling: GemmTiling) ->
     if tiling.swapped:
         return True
     if inputs:  # these also hold partial sums, and the scales that promote them
-        if tiling.consumers >= 3:
+        if tiling.consumers >= 3 or (not is_hopper and problem.experts is None):
             return tiling.block_m <= 64
         if inputs.has_groups and problem.experts is not None:
             return tiling.block_m <= (128 if is_hopper else 32)

@@ -14,7 +14,7 @@ from cuquant.cuda.gemm import cost
 from cuquant.cuda.gemm.candidates import candidates, with_split_k
 from cuquant.cuda.gemm.problem import Problem
 from cuquant.cuda.gemm.tilings import HOPPER, MMA_ROWS, GemmTiling, GemvTiling
-from cuquant.cuda.runtime.plan import Device
+from cuquant.cuda.runtime.plan import TURING, Device
 
 MAX_UNSORTED_ASSIGNMENTS = 128  # UnsortedAssignments::kMax in experts/buckets.cuh
 MAX_KERNELS = 10  # for one weight matrix, over all batch sizes
@@ -42,7 +42,11 @@ def _first_that_fits(
 
 
 def _gemv(device: Device, problem: Problem) -> GemvTiling | None:
-    if problem.transpose or problem.invariant or problem.m > 16:
+    if (
+        problem.transpose
+        or problem.invariant
+        or problem.m > (16 if device.architecture == HOPPER else 32)
+    ):
         return None
     return _first_that_fits(device, problem, _gemv_tilings(device, problem))
 
@@ -55,14 +59,21 @@ def _gemv_tilings(device: Device, problem: Problem) -> Iterator[GemvTiling]:
     block_m, weight = max(next_power_of_two(problem.m), 4), problem.weight
     tiles = ceil_div(ceil_div(problem.n, MMA_ROWS), device.sms)  # MMA tiles for each SM
     is_sub_byte = weight.is_sub_byte
+    tiling = partial(GemvTiling, block_m=block_m)
+    if device.architecture != HOPPER:
+        yield from _portable_gemv_tilings(device, problem, block_m, tiles)
+    if block_m > 16:
+        return
     if weight.is_plain:
         yield from _plain_gemv_tilings(problem, tiles)
         return
-    tiling = partial(GemvTiling, block_m=block_m)
+    if weight.is_k_quant and (weight.decoder.high_bits or block_m == 16):
+        yield from _k_quant_gemv_tilings(max(block_m, 8), tiles)
+        return
     # Every CTA reads all of x. With 16 tokens and a long K, that costs more than split-K does in
     # the GEMM kernel.
     is_x_too_large = block_m == 16 and problem.k > 8192
-    if tiles <= 3 and block_m >= 8 and not is_x_too_large:
+    if tiles <= 3 and block_m >= 8 and not is_x_too_large and device.architecture != TURING:
         warps = 16 if tiles <= (1 if is_sub_byte else 2) else 12
         yield tiling(warps=warps, mma_tiles=tiles, ctas_per_sm=1, staged=True)
     if block_m == 16:
@@ -90,6 +101,48 @@ def _gemv_tilings(device: Device, problem: Problem) -> Iterator[GemvTiling]:
         yield tiling(warps=8, mma_tiles=2, ctas_per_sm=2)
     else:
         yield tiling(warps=4, mma_tiles=2, ctas_per_sm=4)
+
+
+def _portable_gemv_tilings(
+    device: Device, problem: Problem, block_m: int, tiles: int
+) -> Iterator[GemvTiling]:
+    """Those that come first without wgmma, where the GEMM kernel has less to offer.
+
+    Its split-K costs a second launch on most of these GPUs, so narrow layers stay with the GEMV
+    kernel for longer. Fewer warps follow each tiling, for GPUs with little shared memory.
+    """
+    tiling, weight = partial(GemvTiling, block_m=block_m), problem.weight
+    if tiles > 3 or (problem.inputs and not weight.is_sub_byte):
+        return
+    if 3 * ceil_div(problem.n, tiles * MMA_ROWS) < 2 * device.sms and tiles > 1:
+        # One CTA for each SM would leave over a third of them idle.
+        is_staged = block_m >= 16
+        block_m = max(block_m, 8) if weight.is_plain else block_m
+        yield GemvTiling(
+            block_m=block_m,
+            warps=4 if is_staged else 8,
+            mma_tiles=1,
+            ctas_per_sm=2,
+            staged=is_staged,
+        )
+    elif block_m >= 16:
+        for warps in (8, 6, 4) if block_m == 16 else (8, 6):
+            yield tiling(warps=warps, mma_tiles=tiles, ctas_per_sm=1, staged=True)
+
+
+def _k_quant_gemv_tilings(block_m: int, tiles: int) -> Iterator[GemvTiling]:
+    """High bits and headers take the registers that x would be loaded into, so x is staged."""
+    tiling = partial(GemvTiling, block_m=block_m, staged=True)
+    if tiles <= 2:
+        yield tiling(warps=16 if block_m == 8 else 12, mma_tiles=tiles, ctas_per_sm=1)
+    elif block_m == 8:
+        yield tiling(warps=8 if tiles <= 4 else 4, mma_tiles=2, ctas_per_sm=2 if tiles <= 4 else 4)
+    elif tiles <= 4:
+        yield tiling(warps=8, mma_tiles=tiles, ctas_per_sm=1)
+    elif tiles <= 16:
+        yield tiling(warps=4, mma_tiles=4, ctas_per_sm=2)
+    if block_m == 8:  # if that does not fit in shared memory
+        yield GemvTiling(block_m=8, warps=4, mma_tiles=1, ctas_per_sm=4)
 
 
 def _plain_gemv_tilings(problem: Problem, tiles: int) -> Iterator[GemvTiling]:
@@ -122,7 +175,9 @@ def _moe_gemv(device: Device, problem: Problem, experts: int) -> GemvTiling | No
     max_m = MAX_UNSORTED_ASSIGNMENTS // (2 if is_crowded else 1)
     if problem.transpose or problem.invariant or problem.m > max_m:
         return None
-    if is_crowded:
+    if problem.weight.decoder.high_bits:  # which leave registers for only one MMA tile
+        tiling = GemvTiling(block_m=8 if is_crowded else 4, warps=4, mma_tiles=1, ctas_per_sm=4)
+    elif is_crowded:
         tiling = GemvTiling(block_m=8, warps=4, mma_tiles=2, ctas_per_sm=3)
     elif problem.m > 8:
         tiling = GemvTiling(block_m=4, warps=4, mma_tiles=2, ctas_per_sm=4)
@@ -136,7 +191,9 @@ def _moe_gemv(device: Device, problem: Problem, experts: int) -> GemvTiling | No
 def _best_split(device: Device, problem: Problem, tiling: GemmTiling) -> tuple[float, GemmTiling]:
     """The estimated time of `tiling` with its best split-K, and that tiling."""
     splits = with_split_k(device, problem, tiling)
-    return min((cost.estimate(device, problem, split, cost.FITTED), split) for split in splits)
+    return min(
+        (cost.estimate(device, problem, split, cost.rates_of(device)), split) for split in splits
+    )
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cuquant.core.arrays import ceil_div
 from cuquant.cuda.gemm.candidates import clusters_per_wave
 from cuquant.cuda.gemm.problem import Problem
-from cuquant.cuda.gemm.tilings import STEP_K, GemmTiling
+from cuquant.cuda.gemm.tilings import HOPPER, STEP_K, GemmTiling
 from cuquant.cuda.runtime.plan import Device
 
 
@@ -14,8 +14,7 @@ class Rates(NamedTuple):
     """Nanoseconds on an H100, as `python -m bench.tuning.fit_tilings` fits them.
 
     The fields up to `decoding_power` are for one K step of 32. A "wgmma tile" is 64 channels, and
-    "for each instruction" means times the number of instructions that decode two weights. Other
-    GPUs use the same rates, which only have to rank their tilings.
+    "for each instruction" means times the number of instructions that decode two weights.
     """
 
     # Throughput, which the CTAs on an SM share.
@@ -23,6 +22,7 @@ class Rates(NamedTuple):
     decoding: float = 8.41  # issue time, for each instruction and wgmma tile
     reordering: float = 0.428  # issue time to permute x, for each token
     scale: float = 0.13  # issue time in the producer, for each byte of scales and zero points
+    x_fragments: float = 1.0  # mma.sync's loads from shared memory, for each token and warpgroup
     # Latency: the part of a step that one warpgroup cannot overlap with its next step.
     latency: float = 21.0
     decoding_latency: float = 6.24  # added for each instruction
@@ -46,6 +46,13 @@ class Rates(NamedTuple):
 
 
 FITTED = Rates()
+# For the mma.sync path, as timed on a Hopper card. Elsewhere they only have to rank the tilings.
+PORTABLE = Rates(mma=1.2)
+
+
+def rates_of(device: Device) -> Rates:
+    return FITTED if device.architecture == HOPPER else PORTABLE
+
 
 # Instructions for two weights with an 8-bit x: converting them to E4M3, or only loading them.
 _CONVERT_INSTRUCTIONS, _LOAD_INSTRUCTIONS = 3.0, 0.25
@@ -68,7 +75,9 @@ def _overlapped(*times: float) -> float:
     return sum(time**3 for time in times) ** (1 / 3)
 
 
-def _step_time(rates: Rates, problem: Problem, tiling: GemmTiling, ctas: int) -> float:
+def _step_time(
+    device: Device, rates: Rates, problem: Problem, tiling: GemmTiling, ctas: int
+) -> float:
     """The time of one K step, where `ctas` CTAs share an SM."""
     weight, tiles = problem.weight, tiling.wgmma_tiles
     instructions = _instructions(problem, tiling)
@@ -87,7 +96,10 @@ def _step_time(rates: Rates, problem: Problem, tiling: GemmTiling, ctas: int) ->
         mma, latency, token_latency = rates.mma, rates.latency, rates.token_latency
     per_tile = instructions * rates.decoding_latency + tiling.block_m * token_latency
     latency += tiles / tiling.consumers * per_tile
-    return _overlapped(ctas * tiles * tiling.block_m * mma, ctas * issuing, latency)
+    loading = (
+        (device.architecture != HOPPER) * tiling.consumers * tiling.block_m * rates.x_fragments
+    )
+    return _overlapped(ctas * tiles * tiling.block_m * mma, ctas * issuing, ctas * loading, latency)
 
 
 def _jobs_of_busiest_sm(device: Device, problem: Problem, tiling: GemmTiling) -> int:
@@ -102,7 +114,7 @@ def estimate(device: Device, problem: Problem, tiling: GemmTiling, rates: Rates)
     all_jobs = tiling.tile_count(problem) * tiling.split_k
     jobs = _jobs_of_busiest_sm(device, problem, tiling)
     full_waves, rest = divmod(jobs, tiling.ctas_per_sm)
-    step_time = partial(_step_time, rates, problem, tiling)
+    step_time = partial(_step_time, device, rates, problem, tiling)
     steps = ceil_div(problem.k, tiling.block_k * tiling.split_k) * tiling.steps
     compute = steps * (full_waves * step_time(tiling.ctas_per_sm) + (rest and step_time(rest)))
 

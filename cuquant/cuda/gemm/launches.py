@@ -84,7 +84,7 @@ def launch_gemm(
     plan.launch(
         with_sm_90a(plan, kernel("matmul/gemm/gemm.cu", "gemm", config, tokens.struct, epilogue)),
         (across, tiles),
-        (tiling.consumers + 1) * WARPGROUP_WARPS * WARP,
+        (tiling.consumers + tiling.has_producer(plan.device)) * WARPGROUP_WARPS * WARP,
         struct("Operands", inputs, codes, **maps, x=inputs, weight=codes),
         any_floats(weight.bias),
         tokens.struct,

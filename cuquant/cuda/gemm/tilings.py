@@ -99,6 +99,10 @@ class GemmTiling:
         """The tokens in one TMA box."""
         return self.block_m if self.block_m % 64 else 64
 
+    def has_producer(self, device: Device) -> bool:
+        """kHasProducer in gemm/config.cuh."""
+        return device.architecture == HOPPER or self.block_m * self.mma_tiles < 256
+
     def weight_tile(self, transpose: bool) -> tuple[int, int]:
         """The rows and columns of W in one stage, as W is stored."""
         return (self.block_k, self.block_n) if transpose else (self.block_n, self.block_k)

@@ -115,11 +115,12 @@ class Weight:
 
     def _scales(self, plan: Plan, max_span: int) -> Struct:
         outer = self._outer(plan)
+        values: Buffer | None
         if self.kind.is_k_quant:
             encoding, values = "KQuantScale", copy.aligned(plan, self.packed.scales, _WORD_BYTES)
             per_row = np.int32(values.shape[-1] // _WORD_BYTES)
             layout = struct(
-                "KQuantHeaders", self.kind.span, per_row=per_row, rows=np.int32(self.rows)
+                "KQuantHeaders", self.kind.span or 0, per_row=per_row, rows=np.int32(self.rows)
             )
         else:
             layout = self._layout(outer, max_span)

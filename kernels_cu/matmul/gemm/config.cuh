@@ -73,7 +73,10 @@ struct GemmConfig {
   static constexpr bool kTransposed = kReadMode == kTransposedW;
 
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  // Only sm_90 can move registers from the producer to the consumers. Elsewhere a producer would
+  // leave too few for the largest tile, so its consumers take turns to load: see k_loop.cuh.
+  static constexpr bool kHasProducer = kHopper || kBlockM * kMmaTilesN < 256;
+  static constexpr int kThreads = (kConsumers + kHasProducer) * kWarpgroupThreads;
   static constexpr int kLaneChannels = 2 * kMmaTilesN;  // consecutive channels that a lane holds
   static constexpr int kBlockN =
       (kReadMode == kSwapped ? 1 : kConsumerWarps) * kMmaTilesN * kMmaRows;

@@ -14,14 +14,14 @@ template <class C, class Tokens, class Epilogue>
 struct Consumer {
   using W = typename C::Weight;
 
-  const typename C::Input& x;
-  const W& weight;
+  const Operands<typename C::Input, typename C::Weight>& operands;
   const AnyFloats& bias;
   const Tokens& tokens;
   const Epilogue& epilogue;
   const GemmShape& shape;
   typename C::Shared& shared;
   int warp;
+  const typename C::Weight& weight = operands.weight;
 
   static constexpr int kBlockM = C::kBlockM;
   // An expert's last tile is seldom full, so it gains from an MMA that covers fewer tokens.
@@ -39,13 +39,6 @@ struct Consumer {
   static constexpr bool kSplitsInCluster =
       kCanSplit && kHasClusters && sizeof(shared.stages) >= C::kBlockM * C::kBlockN * sizeof(float);
   static constexpr bool kStoresPartials = kCanSplit && !kHasClusters;
-
-  // For split-K without clusters: this CTA's share of a token's results.
-  DEVICE void store_partial(int row, int channel, const float (&values)[C::kLaneChannels],
-                            bool is_present) const {
-    const u32 pitch = (shape.n + 3) & ~3, index = (blockIdx.x * tokens.m + row) * pitch + channel;
-    store_consecutive(shape.partials + index, values, is_present);
-  }
 
   DEVICE void compute(typename C::PipelineState& state, const Work& work) const {
     const int channel = work.first_channel + (warp * 8 + lane_index() / 4) * C::kLaneChannels;
@@ -73,10 +66,11 @@ struct Consumer {
     // Loading before the main loop hides the latency, if there are registers to hold the values.
     constexpr bool kHasSpareRegisters =
         C::kIsA8 ? kBlockM < 256 || (!Tokens::kRouted && kConvertsToE4M3<typename W::Element>)
-                 : !Tokens::kRouted || C::kMmaTilesN == 1;
+                 : (kHopper && !Tokens::kRouted) || C::kMmaTilesN == 1;
     if (kHasSpareRegisters) load_for_epilogue();
     MainloopType mainloop{reader, work.tokens.count};
-    mainloop.run(shared, state, weight, work, shape.k);
+    KLoop<C> loop{{operands, shape, shared}, work, state};
+    mainloop.run(loop);
     if (!kHasSpareRegisters) load_for_epilogue();
 
     const int count = channel < shape.n ? work.tokens.count : 0;
@@ -85,37 +79,44 @@ struct Consumer {
     for (int i = 0; i < C::kLaneChannels; ++i) {
       addends[i] = kStoresPartials && blockIdx.x > 0 ? 0.0f : bias.convert(biases[i]);
     }
-    const auto store = [&](int row, float (&values)[C::kLaneChannels], bool is_present) {
+    const auto finish = [&](float (&values)[C::kLaneChannels]) {
 #pragma unroll
       for (int i = 0; i < C::kLaneChannels; ++i) {
         values[i] = scale_and_bias<W>(values[i], outer_scales[i], addends[i]);
       }
-      if constexpr (kStoresPartials) {
-        if (gridDim.x > 1) return store_partial(row, channel, values, is_present);
-      }
-      epilogue.store(row, channel, shape.n, values, is_present);
     };
     if constexpr (kSplitsInCluster) {
       if (gridDim.x > 1) {
         SplitK<C>{shared}.add(mainloop, [&](int token, float (&values)[C::kLaneChannels]) {
-          store(work.tokens.first + token, values, token < count);
+          finish(values);
+          epilogue.store(work.tokens.first + token, channel, shape.n, values, token < count);
         });
         return;
       }
     }
-    // Computed here, or the compiler would keep every token's index live through the main loop.
-    const int first_token = kept_in_register(lane_token(0));
+    const auto store_tile = [&](const auto& target, int first_row, int pitch) {
+      // Computed here, or the compiler would keep every token's index live through the main loop.
+      const int first_token = kept_in_register(lane_token(0));
 #pragma unroll
-    for (int i = 0; i < kBlockM / 4; ++i) {
-      // The end of the tile is tested only every 32 tokens, to keep branches few.
-      if (i > 0 && i % 8 == 0 && token_offset(i) >= work.tokens.count) break;
-      const int token = first_token + token_offset(i);
-      float values[C::kLaneChannels];
-      mainloop.get(values, i / 2, i % 2);
-      const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], u32(token) % kWarp)
-                                      : work.tokens.first + token;
-      store(row, values, token_offset(i) < count - first_token);
+      for (int i = 0; i < kBlockM / 4; ++i) {
+        // The end of the tile is tested only every 32 tokens, to keep branches few.
+        if (i > 0 && i % 8 == 0 && token_offset(i) >= work.tokens.count) break;
+        const int token = first_token + token_offset(i);
+        float values[C::kLaneChannels];
+        mainloop.get(values, i / 2, i % 2);
+        const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], u32(token) % kWarp)
+                                        : first_row + token;
+        finish(values);
+        target.store(row, channel, pitch, values, token_offset(i) < count - first_token);
+      }
+    };
+    if constexpr (kStoresPartials) {
+      if (gridDim.x > 1) {  // as sum_splits.cu lays them out
+        return store_tile(StoreResult<float, true>{shape.partials},
+                          blockIdx.x * tokens.m + work.tokens.first, (shape.n + 3) & ~3);
+      }
     }
+    store_tile(epilogue, work.tokens.first, shape.n);
     if constexpr (kEndsTiles<Epilogue>) epilogue.template end_tile<C>(work, shape.n);
   }
 };

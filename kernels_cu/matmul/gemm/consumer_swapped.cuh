@@ -13,14 +13,15 @@ struct ConsumerSwapped {
   static constexpr int kLaneTokens = 2 * MainloopType::kStrips;
   static constexpr int kLaneChannels = 4;
 
-  const typename C::Input& x;
-  const W& weight;
+  const Operands<typename C::Input, typename C::Weight>& operands;
   const AnyFloats& bias;
   const Tokens& tokens;
   const Epilogue& epilogue;
   const GemmShape& shape;
   typename C::Shared& shared;
   int warp;
+  const typename C::Input& x = operands.x;
+  const typename C::Weight& weight = operands.weight;
 
   // One value for each of the warp's channels, spread over its lanes to save registers.
   using PerChannel = u32[MainloopType::kWarpgroupN / kWarp];
@@ -66,7 +67,8 @@ struct ConsumerSwapped {
       rows[i] = token < work.tokens.count ? tokens.y_row(work.tokens.first + token) : -1;
     }
 
-    mainloop.run(shared, state, shape.k);
+    KLoop<C> loop{{operands, shape, shared}, work, state};
+    mainloop.run(loop);
 
 #pragma unroll
     for (u32& bits : biases) {

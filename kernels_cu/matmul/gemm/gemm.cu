@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
          const __grid_constant__ Epilogue epilogue, const __grid_constant__ GemmShape shape) {
   auto& shared = with_address_in_register(dynamic_shared<typename C::Shared>());
   const int warp = uniform(threadIdx.x / kWarp);
-  if (warp == C::kConsumerWarps && lane_index() < C::kStages) {
+  if (warp == C::kHasProducer * C::kConsumerWarps && lane_index() < C::kStages) {
     shared.full[lane_index()].init(kWarp);
     shared.empty[lane_index()].init(C::kConsumerWarps * (kWarp + C::kMulticast - 1));
     shared.x_landed[lane_index()].init(1);
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   // that lists its tiles (experts/sort.cu).
   if (Tokens::kRouted) await_inputs();
   const Work first = Work::at<C>(blockIdx.y, tokens, shape);
-  const Producer<C, Tokens> producer{operands, tokens, shape, shared};
+  const Producer<C, Tokens::kRouted> producer{operands, shape, shared};
   if (!Tokens::kRouted) producer.prefetch(first);
   if constexpr (C::kMulticast > 1) {
     cluster_sync();
@@ -74,16 +74,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   if (!Tokens::kRouted) await_inputs();
 
   using R = Registers<C, Tokens>;
-  if (warp >= C::kConsumerWarps) {
+  if (C::kHasProducer && warp >= C::kConsumerWarps) {
     if constexpr (R::kReallocates) shrink_registers<R::kProducer>();
-    producer.run(warp - C::kConsumerWarps, first);
+    producer.run(warp - C::kConsumerWarps, first, tokens);
   } else {
     if constexpr (R::kReallocates) grow_registers<R::kConsumer>();
     using ConsumerType =
         typename Choose<C::kReadMode == kSwapped, ConsumerSwapped<C, Tokens, Epilogue>,
                         Consumer<C, Tokens, Epilogue>>::Type;
-    const ConsumerType consumer{operands.x, operands.weight, bias,   tokens,
-                                epilogue,   shape,           shared, warp};
+    const ConsumerType consumer{operands, bias, tokens, epilogue, shape, shared, warp};
     typename C::PipelineState state;
     PingPong<C>{warp}.begin();
     // Rebuilt here: keeping `first` live across the producer/consumer split would spill.

@@ -2,18 +2,22 @@
 // barriers.
 #pragma once
 
-#include <matmul/gemm/config.cuh>
-#include <matmul/gemm/scheduler.cuh>
+#include <matmul/gemm/producer.cuh>
 
 template <class C>
 struct KLoop {
-  typename C::Shared& shared;
+  // A stage outlives its K block if a wgmma may still be reading it, or its scales are yet to be
+  // applied (mainloop_a8.cuh). Otherwise `advance` returns it to the producer at once.
+  static constexpr bool kReleasesLate = kHopper || C::kIsA8;
+
+  Producer<C, false> producer;  // for its operands, and to load if C has no producer warpgroup
+  const Work& work;
   typename C::PipelineState& state;
-  int k_block;
-  // One past this CTA's last K block.
-  int end;
-  int k;
-  int previous_stage = -1;  // a wgmma in flight may still be reading it
+  typename C::Shared& shared = producer.shared;
+  int k_block = C::kReadMode == kSwapped ? 0 : work.first_k_block;  // which never splits K
+  int end = work.end_k_block;
+  int k = producer.shape.k;
+  int previous_stage = -1;
 
   DEVICE const typename C::Stage& stage() const { return shared.stages[state.stage]; }
   DEVICE const typename C::StageScales& scales() const { return shared.scales[state.stage]; }
@@ -22,8 +26,32 @@ struct KLoop {
 
   DEVICE void wait_full() const { shared.full[state.stage].wait(state.phase); }
 
+  // Without a producer warpgroup, the consumer warps take turns to fill the stage that is `ahead`
+  // of the current one. The other warp on the same scheduler keeps the tensor core busy meanwhile.
+  DEVICE void fill_ahead(int ahead) const {
+    const u32 target = k_block + ahead;
+    if (target >= end || target % C::kConsumerWarps != uniform(threadIdx.x / kWarp)) return;
+    const bool wraps = state.stage + ahead >= C::kStages;
+    producer.fill({state.stage + ahead - wraps * C::kStages, state.phase ^ wraps}, work, target);
+  }
+
+  DEVICE void begin() const {
+    if constexpr (!C::kHasProducer) {
+#pragma unroll 1
+      for (int ahead = 0; ahead < C::kStages - 1; ++ahead) {
+        fill_ahead(ahead);
+      }
+    }
+  }
+
   DEVICE void advance() {
-    previous_stage = state.stage;
+    if constexpr (kReleasesLate) {
+      previous_stage = state.stage;
+    } else {
+      shared.empty[state.stage].arrive();
+    }
+    // That is the stage of the previous K block, which the other warps have most likely left.
+    if constexpr (!C::kHasProducer) fill_ahead(C::kStages - 1);
     state.advance();
     ++k_block;
   }
@@ -31,7 +59,7 @@ struct KLoop {
   // Returns the previous stage to the producer. With multicast, both CTAs' producers write to it,
   // so both are told.
   DEVICE void release() const {
-    if (previous_stage < 0) return;
+    if (!kReleasesLate || previous_stage < 0) return;
     shared.empty[previous_stage].arrive();
     if constexpr (C::kMulticast > 1) {
       static_assert(C::kMulticast == 2);

@@ -127,11 +127,14 @@ struct Mainloop {
       if (kReadsOperands) read_next(first + kBatchSteps - 1);
       // The previous K block's last wgmma has now finished.
       if (first == 0) loop.release();
+      // Otherwise ptxas hoists the loads of several steps, until the registers run out.
+      if constexpr (!kHopper) __syncwarp();
     }
   }
 
-  DEVICE void add_tf32_k_block(const KLoop<C>& loop, const W& weight, const Work& work) {
-    const Tf32Stage<C> tf32{reader, weight, work.origin<C>(loop.k_block), loop.stage(), valid_m};
+  DEVICE void add_tf32_k_block(const KLoop<C>& loop) {
+    const Tf32Stage<C> tf32{reader, loop.producer.operands.weight,
+                            loop.work.template origin<C>(loop.k_block), loop.stage(), valid_m};
     auto raw = reader.first(loop.stage(), loop.scales());
 #pragma unroll 1
     for (int step = 0; step < C::kSteps; ++step) {
@@ -175,7 +178,7 @@ struct Mainloop {
     }
   }
 
-  DEVICE void add_slow_k_block(KLoop<C>& loop, const W& weight, const Work& work) {
+  DEVICE void add_slow_k_block(KLoop<C>& loop) {
     if constexpr (kMayBoost<Factor> && !C::kInvariant) {
       if (path_of(loop) == kTwoMultiplies) {
         return add_k_block<C::kBlockM, true>(loop, reader.first(loop.stage(), loop.scales()));
@@ -183,12 +186,11 @@ struct Mainloop {
     }
     wait_for_mmas();
     loop.release();
-    add_tf32_k_block(loop, weight, work);
+    add_tf32_k_block(loop);
   }
 
-  DEVICE void run(typename C::Shared& shared, typename C::PipelineState& state, const W& weight,
-                  const Work& work, int k) {
-    KLoop<C> loop{shared, state, work.first_k_block, work.end_k_block, k};
+  DEVICE void run(KLoop<C>& loop) {
+    loop.begin();
     wait_for_mmas();
     if constexpr (Factor::kAlwaysHasFactor) {
       add_fast_k_blocks<C::kBlockM>(loop);
@@ -199,7 +201,7 @@ struct Mainloop {
       for (;; loop.advance()) {
         add_fast_k_blocks<C::kBlockM>(loop);
         if (loop.k_block >= loop.end) break;
-        add_slow_k_block(loop, weight, work);
+        add_slow_k_block(loop);
       }
       wait_for_mmas();
       remove_prescale();
@@ -212,7 +214,7 @@ struct Mainloop {
 #pragma unroll 1
       for (; loop.k_block < loop.end; loop.advance()) {
         loop.wait_full();
-        add_slow_k_block(loop, weight, work);
+        add_slow_k_block(loop);
       }
     }
     loop.release();

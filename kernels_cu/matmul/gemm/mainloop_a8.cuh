@@ -294,13 +294,11 @@ struct MainloopA8 {
     }
   }
 
-  DEVICE void run(typename C::Shared& shared, typename C::PipelineState& state,
-                  const typename C::Weight&, const Work& work, int k) {
+  DEVICE void run(KLoop<C>& loop) {
     static_assert(kPromotes || (Input::kScalesInEpilogue && !StageScales::kHasRowScales));
-    KLoop<C> loop{shared, state, work.first_k_block, work.end_k_block, k};
     add_k_blocks<C::kBlockM>(loop);
     if (Input::kScalesInEpilogue && loop.previous_stage >= 0)
-      apply_token_scales(shared.scales[loop.previous_stage]);
+      apply_token_scales(loop.shared.scales[loop.previous_stage]);
     loop.release();
   }
 

@@ -220,8 +220,7 @@ struct MainloopSwapped {
     }
   }
 
-  DEVICE void run(typename C::Shared& shared, typename C::PipelineState& state, int k) {
-    KLoop<C> loop{shared, state, 0, work.end_k_block, k};
+  DEVICE void run(KLoop<C>& loop) {
     if (loop.end == 0) return;
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {

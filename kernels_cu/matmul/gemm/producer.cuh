@@ -26,7 +26,8 @@ struct Operands {
   }
 };
 
-template <class C, class Tokens>
+// kRouted is for a grouped GEMM.
+template <class C, bool kRouted>
 struct Producer {
   using Input = typename C::Input;
   using W = typename C::Weight;
@@ -45,7 +46,6 @@ struct Producer {
   static constexpr int kCopyUnroll = CQ_TURING ? 8 : 32;
 
   const Operands<Input, W>& operands;
-  const Tokens& tokens;
   const GemmShape& shape;
   typename C::Shared& shared;
 
@@ -65,7 +65,7 @@ struct Producer {
     Stage& target = shared.stages[stage];
     Barrier& landed = C::kReadMode == kReorderedX ? shared.x_landed[stage] : shared.full[stage];
     // In a grouped GEMM, the last box is copied whole, and may include the next expert's tokens.
-    const int boxes = (work.tokens.count + Tokens::kRouted * (C::kBoxM - 1)) / u32(C::kBoxM);
+    const int boxes = (work.tokens.count + kRouted * (C::kBoxM - 1)) / u32(C::kBoxM);
     const int in_boxes = boxes * C::kBoxM;
     expect_bytes(landed, max(in_boxes, work.tokens.count) * C::kSlabs * kSlabBytes);
     const int cta_rank = C::kMulticast > 1 ? blockIdx.x : 0;
@@ -73,7 +73,7 @@ struct Producer {
     for (int box = cta_rank; box < boxes; box += C::kMulticast) {
       copy_tokens(operands.x_map, target, work, k_block, box * C::kBoxM, landed);
     }
-    if (!Tokens::kRouted && in_boxes < work.tokens.count && cta_rank == 0) {
+    if (!kRouted && in_boxes < work.tokens.count && cta_rank == 0) {
       copy_tokens(operands.x_tail_map, target, work, k_block, in_boxes, landed);
     }
     if (C::kReadMode == kReorderedX) landed.arrive();
@@ -239,7 +239,8 @@ struct Producer {
     }
   }
 
-  DEVICE void run(int warp, Work first) const {
+  template <class Tokens>
+  DEVICE void run(int warp, Work first, const Tokens& tokens) const {
     if (warp >= kActiveWarps) return;
     typename C::PipelineState state;
     // The warp that fills the next stage.
