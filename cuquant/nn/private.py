@@ -6,6 +6,7 @@ that needs it. tests/nn/test_private.py has a test for each.
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Collection, Mapping
 from functools import wraps
 from pathlib import Path
@@ -92,15 +93,48 @@ def saves_only_adapters(model: Any) -> bool:
     return model._hf_peft_config_loaded
 
 
+def intercept_trainer_check(handler: Callable[..., Any]) -> None:
+    """The step in which `Trainer` judges a quantized model, whether or not it is imported yet."""
+    utilities = importlib.import_module("transformers.trainer_utils")
+    for module in (utilities, sys.modules.get("transformers.trainer")):
+        if hasattr(module, name := "validate_quantization_for_training"):
+            intercept(module, name, handler)
+
+
+def on_kbit_preparation(model_class: type, handler: Callable[[Any], bool]) -> None:
+    """Call `handler` with each model that PEFT's `prepare_model_for_kbit_training` is given.
+
+    If that returns True, PEFT casts nothing and switches gradient checkpointing on, as for HQQ.
+    Scripts import the function by name before we could wrap it, so its look at HQQ's flag is the
+    only sign of the call.
+    """
+
+    class Flag:
+        def __get__(self, model: Any, owner: type) -> bool:
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+            return "prepare_model_for_kbit_training" in callers and handler(model)
+
+    setattr(model_class, "hqq_quantized", Flag())  # noqa: B010
+
+
+def gguf_config_names(model_type: str) -> Mapping[str, str | None]:
+    """A config's name for each key of a GGUF file. None for one that transformers ignores."""
+    return importlib.import_module("transformers.integrations").GGUF_CONFIG_MAPPING[model_type]
+
+
 def load_generation_config(
-    model: Any, folder: Path, given: Any, trust_remote_code: Any, overrides: Mapping[str, Any]
+    model: Any,
+    folder: Path | None,
+    given: Any,
+    trust_remote_code: Any,
+    overrides: Mapping[str, Any],
 ) -> None:
     """The step of `from_pretrained` that it skips for a model that is loaded from a state dict."""
     hub = dict.fromkeys(["cache_dir", "proxies", "token", "revision"])
     local = {"force_download": False, "local_files_only": True, "subfolder": ""}
     if model.can_generate() and hasattr(model, "adjust_generation_fn"):
         options = {**hub, **local, "trust_remote_code": trust_remote_code, **overrides}
-        model.adjust_generation_fn(given, False, None, str(folder), **options)
+        model.adjust_generation_fn(given, False, None, folder and str(folder), **options)
 
 
 def redeclare_ties(model: Any, rename: Callable[[str, str], Mapping[str, str]]) -> None:

@@ -109,6 +109,21 @@ def test_adapters_for_packed_experts_are_noticed(monkeypatch):
     assert seen == [(model, "down_proj")]
 
 
+def test_gguf_keys_have_their_names_in_a_config():
+    assert private.gguf_config_names("llama")["block_count"] == "num_hidden_layers"
+
+
+def test_kbit_preparation_is_noticed_and_casts_nothing():
+    class Model(transformers.MistralForCausalLM):
+        pass
+
+    model, seen = Model(tiny("mistral").config).bfloat16(), []
+    private.on_kbit_preparation(Model, lambda each: not seen.append(each))
+    assert not model.hqq_quantized
+    peft.prepare_model_for_kbit_training(model)
+    assert seen == [model] and model.dtype == torch.bfloat16 and model.is_gradient_checkpointing
+
+
 def test_no_other_module_names_a_private_part_of_these_libraries_or_of_torch():
     names = r"_hf_|_apply_gate|_weight_conversions|core_model_loading|conversion_mapping"
     pattern = re.compile(rf"{names}|\b(model|torch(\.\w+)*)\._[^_]")
