@@ -160,7 +160,7 @@ def test_a_file_has_the_oldest_version_that_holds_it(path, format, version):
 @pytest.mark.parametrize(
     ("metadata", "reason"),
     [
-        ({"cuquant_version": "4"}, "version 4 .* upgrade"),
+        ({"cuquant_version": "5"}, "version 5 .* upgrade"),
         ({"cuquant_version": "1"}, "not valid JSON"),
         ({"cuquant_version": "1", "cuquant_tensors": '{"w": {"parts": {"data": "x"}}}'}, "damaged"),
     ],

@@ -5,7 +5,7 @@ Sorting the columns by group makes an ordinary quantized weight, for an input th
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from cuquant.reference import elements
 
 
 class Sorted(NamedTuple):
-    """Column j of `weight` is column ``columns[j]`` of the model's. None if they are in order."""
+    """Place j on `weight`'s quantized axis is the model's ``columns[j]``. None if in order."""
 
     weight: QuantizedArray
     columns: np.ndarray | None = None
@@ -33,7 +33,19 @@ class Reader:
         weight, columns = self.read_sorted()
         if columns is None:
             return weight
-        return weight.astype(FLOAT32).take(np.argsort(columns), axis=-1)
+        return weight.astype(FLOAT32).take(np.argsort(columns), axis=weight.axis)
+
+
+def viewed(entry: Entry, view: Callable[[Any], Any]) -> Entry:
+    """`entry`, reading as a transpose or the like of its weight, which may stay in act-order."""
+    if not isinstance(reader := entry.read, Reader):
+        return entry._replace(read=lambda: view(reader()))
+
+    def read_sorted() -> Sorted:
+        weight, columns = reader.read_sorted()
+        return Sorted(view(weight), columns)
+
+    return entry._replace(read=Reader(read_sorted))
 
 
 def load_sorted(entry: Entry) -> tuple[Tensor, np.ndarray | None]:

@@ -15,16 +15,18 @@ import numpy as np
 from cuquant.checkpoints.files.folders import json_object
 from cuquant.checkpoints.files.safetensors_file import DTYPES, METADATA
 from cuquant.checkpoints.files.stored import Entry, File, Parts, Stored, present, refusal
+from cuquant.checkpoints.layouts import act_order
 from cuquant.checkpoints.layouts.settings import Settings, claim
-from cuquant.core.arrays import UINT8
+from cuquant.core.arrays import INT32, UINT8
 from cuquant.interop import as_array, to_host
 from cuquant.quantized.array import PART_NAMES, QuantizedArray
 
 LAYOUT = "cuquant"
 ACTIVATIONS = "activations"  # in the config: another tool's settings for them, carried along
-# Version 2 adds int4, with its zero points, and version 3 adds records that are tensors. A file
-# has the oldest version that can hold it.
-VERSIONS = ("1", "2", "3")
+# Version 2 adds int4, with its zero points, version 3 records that are tensors, and version 4
+# act-order weights. A file has the oldest version that can hold it.
+VERSIONS = ("1", "2", "3", "4")
+COLUMNS = "columns"  # the further part of an act-order weight: see `act_order.Sorted`
 VERSION_KEY, RECORDS_KEY = "cuquant_version", "cuquant_tensors"
 FIELDS = ("format", "block", "axis", "shape", "dtype")
 RECORD_START = b'{"cuquant_version": '
@@ -67,7 +69,8 @@ def record(q: QuantizedArray, keys: Mapping[str, str]) -> dict[str, Any]:
 
 def encode_record(recorded: Mapping[str, Any]) -> np.ndarray:
     """A record as a tensor. It names parts within their module, which may then be renamed."""
-    text = json.dumps({VERSION_KEY: VERSIONS[2], **recorded})
+    version = "4" if COLUMNS in recorded["parts"] else "3"
+    text = json.dumps({VERSION_KEY: version, **recorded})
     return np.frombuffer(bytearray(text, "ascii"), UINT8)
 
 
@@ -138,7 +141,7 @@ def _recorded(name: str, tensor: Stored, recorded: Mapping[str, Any], stored: Pa
     keys = {"data": recorded["parts"]["data"], **recorded["parts"]}
     keys = {part: module_of(name) + key for part, key in keys.items()}
     parts = {**present(stored, *keys.values()), name: tensor}
-    read: Any = partial(_read, keys, parts, {field: recorded[field] for field in FIELDS})
+    read: Any = _reader(keys, parts, {field: recorded[field] for field in FIELDS})
     if missing := [key for key in keys.values() if key not in parts]:
         read = refusal(f"its part {missing[0]} is missing")
     return Entry(name, parts, read, LAYOUT, tuple(recorded["shape"]))
@@ -160,9 +163,19 @@ def _in_metadata(
             shape = tuple(fields["shape"])
         except (KeyError, TypeError) as error:
             raise ValueError(f"{what} is damaged at {name!r} ({error!r})") from None
-        yield Entry(name, parts, partial(_read, keys, parts, fields), LAYOUT, shape)
+        yield Entry(name, parts, _reader(keys, parts, fields), LAYOUT, shape)
 
 
-def _read(keys: Mapping[str, str], parts: Parts, fields: Mapping[str, Any]) -> QuantizedArray:
+def _reader(keys: Mapping[str, str], parts: Parts, fields: Mapping[str, Any]) -> act_order.Reader:
+    return act_order.Reader(partial(_read, keys, parts, fields))
+
+
+def _read(keys: Mapping[str, str], parts: Parts, fields: Mapping[str, Any]) -> act_order.Sorted:
     arrays: dict[str, Any] = {part: parts[key].read() for part, key in keys.items()}
-    return QuantizedArray(**arrays, **fields)
+    columns = arrays.pop(COLUMNS, None)
+    q = QuantizedArray(**arrays, **fields)
+    if columns is not None:
+        in_order = np.arange(q.shape[q.axis])
+        if columns.dtype != INT32 or not np.array_equal(np.sort(columns, axis=None), in_order):
+            raise ValueError(f"its columns are no permutation of {len(in_order)}, in int32")
+    return act_order.Sorted(q, columns)

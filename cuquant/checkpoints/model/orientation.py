@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cuquant.checkpoints.files.stored import Entry, Tensor
-from cuquant.checkpoints.layouts import gpt_oss, native, scaled
+from cuquant.checkpoints.layouts import act_order, gpt_oss, native, scaled
 from cuquant.checkpoints.model.naming import EXPERT_STACK, LLAMA_4
 from cuquant.quantized.array import QuantizedArray
 
@@ -22,6 +22,8 @@ IN_OUT_BY_MODEL_TYPE = {
     **dict.fromkeys(LLAMA_4, EXPERT_STACK),
     "aria": re.compile(r".*\bexperts\.fc[12]\.weight"),
 }
+# Their files have stacks of experts as [E, in, out], which transformers turns as it loads them.
+TURNS_STACKS = ("qwen3_vl_moe",)
 
 
 class Orientation:
@@ -63,6 +65,15 @@ class Orientation:
                     return (width, both_halves) == (outputs, 2 * hidden)
         return False
 
+    def turned_stacks(self) -> dict[str, bool]:
+        """The packed stacks that transformers would turn by shape, and if each is [E, in, out]."""
+        return {
+            name: self.unpacks_in_out(name)
+            for name, entry in self._entries.items()
+            if self.model_type in TURNS_STACKS and EXPERT_STACK.fullmatch(name)
+            if entry.layout and self._keeps_its_shape(entry)
+        }
+
     def _shapes(self, names: list[str]) -> list[tuple[int, ...]]:
         entries = [self._entries[name] for name in names if name in self._entries]
         return [entry.shape for entry in entries if self._keeps_its_shape(entry)]
@@ -79,10 +90,10 @@ class Orientation:
             return entry
         if entry.layout == native.LAYOUT and next(iter(entry.parts)).endswith(".codes"):
             # A cuquant.nn.Linear put in by hand does not know that it stands for [in, out].
-            return entry._replace(read=lambda: _as_in_out(entry.read()))
+            return act_order.viewed(entry, _as_in_out)
         if self._keeps_its_shape(entry):
             return entry
-        return entry._replace(read=lambda: entry.read().mT)
+        return act_order.viewed(entry, lambda weight: weight.mT)
 
     def out_in(self, name: str, tensor: Tensor) -> Tensor:
         """A weight that has the model's shape as [out, in], with blocks along its last axis."""
@@ -104,7 +115,12 @@ def transposed(tensor: Tensor) -> Tensor | None:
     """
     if isinstance(tensor, np.ndarray) or tensor.axis == tensor.ndim - 2:
         return tensor.mT
-    if tensor.block == "tensor" and tensor.data.shape == tensor.shape and tensor.groups is None:
-        codes = np.ascontiguousarray(tensor.data.mT)
-        return QuantizedArray(codes, tensor.scales, tensor.format, dtype=tensor.dtype)
-    return None
+    if tensor.data.shape != tensor.shape or tensor.groups is not None:
+        return None
+    block, scales = tensor.block, tensor.scales
+    if isinstance(block, tuple) and tensor.format in scaled.BYTE_FORMATS.values():
+        block, scales = (block[1], block[0]), np.ascontiguousarray(scales.mT)
+    elif block != "tensor":
+        return None
+    codes = np.ascontiguousarray(tensor.data.mT)
+    return QuantizedArray(codes, scales, tensor.format, dtype=tensor.dtype, block=block)
