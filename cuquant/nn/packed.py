@@ -222,7 +222,8 @@ class PackedModule(torch.nn.Module, Initialized):
 def _format_of(record: Mapping[str, Any]) -> str:
     block = tuple(record["block"]) if isinstance(record["block"], list) else record["block"]
     zero_points = " and zero points" if "zero_points" in record["parts"] else ""
-    return f"{record['format']} with block={block!r}{zero_points}"
+    order = ", in act-order" if native.COLUMNS in record["parts"] else ""
+    return f"{record['format']} with block={block!r}{zero_points}{order}"
 
 
 def _is_set(option: Any) -> bool:

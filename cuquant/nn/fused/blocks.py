@@ -14,6 +14,7 @@ from cuquant.nn.fused.projections import Projection, Updates
 from cuquant.nn.fused.rotary import Rotary, Tables
 from cuquant.nn.gates import find_mlp_gate
 from cuquant.nn.modules import Experts, Linear
+from cuquant.nn.reordered import ReorderedLinear
 from cuquant.ops.attention.append import append_kv
 from cuquant.ops.attention.attend import attention
 from cuquant.ops.norms import rms_norm
@@ -48,7 +49,7 @@ def _children(module: torch.nn.Module, known: Collection[str]) -> dict[str, Any]
 
 def projection(updates: Updates, *modules: torch.nn.Module) -> Projection:
     for module in modules:
-        if type(module) not in (Linear, torch.nn.Linear):
+        if type(module) not in (Linear, ReorderedLinear, torch.nn.Linear):
             raise NotFused(f"a {type(module).__name__} stands in for a linear layer")
     return Projection(modules, updates)
 

@@ -12,6 +12,7 @@ import torch
 
 from cuquant.nn.fused.coverage import NotFused
 from cuquant.nn.modules import Linear
+from cuquant.nn.reordered import ReorderedLinear
 from cuquant.ops.activations import forward as activations
 from cuquant.ops.gemm.linear import linear
 from cuquant.ops.gemm.weights import K_MULTIPLE
@@ -50,6 +51,8 @@ class _Gemm:
             self._weight = _side_by_side([each.weight for each in modules])
 
     def __call__(self, x: torch.Tensor, gate: dict[str, Any]) -> torch.Tensor:
+        if isinstance(self._first, ReorderedLinear):
+            x = self._first.reorder(x)
         if isinstance(self._first, Linear):
             return linear(x, self._weight, self._bias, **gate, **self._first.options_for(x))
         # In a decode step ours overlaps with the kernels around it. Elsewhere torch's is as fast.
@@ -71,6 +74,8 @@ def _can_join(modules: Sequence[Any]) -> bool:
         is_packed = isinstance(module, Linear)
         return sorted(parameters), is_packed and (module.quantized.scheme, module.options)
 
+    if any(isinstance(module, ReorderedLinear) for module in modules):
+        return False
     parameters = [id(each) for module in modules for each in module.parameters()]
     if len(set(parameters)) < len(parameters) or any(kind(m) != kind(modules[0]) for m in modules):
         return False
