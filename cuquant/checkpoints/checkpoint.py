@@ -28,13 +28,15 @@ class Checkpoint(Mapping[str, Tensor]):
         self.settings = Settings()
         self._read_config()
         self.metadata: dict[Path, dict[str, str]] = {}  # of each safetensors shard
+        self.gguf_metadata: dict[str, Any] = {}
         self.entries: dict[str, Entry] = {}
 
         files = [File(shard, is_mapped) for shard in self.shards]
         if gguf := [file for file in files if folders.file_kind(file.path) == "gguf"]:
             from cuquant.checkpoints.files import gguf_file
 
-            self._add(gguf_file.read_entries(gguf))
+            entries, self.gguf_metadata = gguf_file.read(gguf)
+            self._add(entries)
         self._read_safetensors([file for file in files if file not in gguf], weight_map)
         self._check_complete(weight_map)
         self.entries = dict(sorted(self.entries.items()))

@@ -64,6 +64,8 @@ class Entry(NamedTuple):
     read: Callable[[], Tensor]
     layout: str | None = None  # None for a tensor that passes through
     value_shape: Shape | None = None  # of a packed weight, where the header tells it
+    # Where rows are packed alike and `read` is costly: one row, which shows the weight's layout.
+    sample_row: Callable[[], QuantizedArray] | None = None
 
     @property
     def shape(self) -> Shape:
