@@ -37,7 +37,7 @@ def quantize_model(
 ) -> torch.nn.Module:
     """Replace linear layers, and transformers' `Conv1D` and stacked experts, with packed ones.
 
-    Layers are chosen as ``cuquant convert`` chooses: embeddings, the output head and routers stay,
+    Layers are chosen as ``cuquant convert`` chooses: embeddings, heads and routers stay,
     unless `include` names them. An embedding and a head that are tied share one packed weight.
     In nvfp4, layers that vLLM fuses, such as q, k and v, share one global scale.
 

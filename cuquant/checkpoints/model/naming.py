@@ -31,6 +31,7 @@ FUSED = (
 
 EMBEDDING, HEAD, NORM, ROUTER = "embedding", "output head", "norm", "router"
 BIAS, CONVOLUTION, OTHER = "bias or scale", "convolution", "not a layer's weight"
+TASK_HEAD = "task head"
 
 # A module named for what it projects, such as `embedding_projection`, is a linear layer.
 _LINEAR = re.compile(
@@ -39,6 +40,10 @@ _LINEAR = re.compile(
 _HEADS = re.compile(
     r"(?:^|[._])lm_head(?:\.decoder)?$|^(?:output|head|proj_out|vocab_projector)$"
     r"|^(?:output_projection|pred_layer\.proj)$|(?:^|\.)(?:embed_out|unembed\w*|predictions\.decoder)$"
+)
+# Those of classifiers and extractive question answering, which fine-tuning trains whole.
+_TASK_HEADS = re.compile(
+    r"(?P<word>score|(?:pre_)?classifier|classification_head|qa_outputs)(?:\.dense|\.out_proj)?"
 )
 _ROUTERS = re.compile(
     r"(?:^|[._])(?:router(?:\.\w+|_gate)?|expert_gate|gate_inp\w*)$|(?:^|\.)gate(?:\.wg)?$"
@@ -78,6 +83,8 @@ def role(name: str, names: Container[str] = ()) -> Role | None:
     for kind, pattern, words in ((HEAD, _HEADS, _HEAD_WORDS), (ROUTER, _ROUTERS, _ROUTER_WORDS)):
         if found := pattern.search(module):
             return Role(kind, words.findall(found[0])[0])
+    if found := _TASK_HEADS.fullmatch(module):
+        return Role(TASK_HEAD, found["word"])
     if found := _TABLES.search(own):
         return Role(OTHER, found[0])
     if _EMBEDDINGS.fullmatch(module) and name.endswith(".weight"):
