@@ -156,8 +156,6 @@ def test_no_weight_is_left_random_or_ignored(damage, tmp_path):
 
 def test_other_refusals(tmp_path):
     folder = saved(tmp_path, "llama")
-    with pytest.raises(ValueError, match=r"lacks score\.weight"):
-        from_pretrained(folder, auto_class=transformers.AutoModelForSequenceClassification)
     with pytest.raises(TypeError, match="takes no quantization_config"):
         from_pretrained(folder, quantization_config={})
     with pytest.raises(FileNotFoundError, match=r"not a folder with a config\.json"):

@@ -6,20 +6,27 @@ does. It never sees a checkpoint's own layout.
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from cuquant.checkpoints.checkpoint import Checkpoint
 from cuquant.checkpoints.convert.conversion import account_for
+from cuquant.checkpoints.files.stored import Entry
+from cuquant.core.arrays import Shape
 from cuquant.nn import private
 from cuquant.nn.layers import TIED, Layer, choose_layers, find_layers, replace_layer
+from cuquant.nn.modules import Linear
 from cuquant.nn.packed import PackedModule
 from cuquant.nn.packing import Quantize, fused_layers
+from cuquant.nn.reordered import ReorderedLinear
 from cuquant.nn.transformers.matching import Renamer, match
 from cuquant.nn.transformers.plugin import PackedConfig
 from cuquant.nn.transformers.sources import META, ByExpert, CannotPack, Whole, fused_quantizer
+from cuquant.nn.transformers.training import task_head_shapes
 from cuquant.quantized.quantizer import Quantizer
 
 
@@ -43,7 +50,10 @@ class Lazy:
 
 
 class Loader:
-    """With no `packing`, every weight is decoded. `dtype` is the model's."""
+    """With no `packing`, every weight is decoded. `dtype` is the model's.
+
+    If it `may_resize`, the tensors of a task head of another size are withheld.
+    """
 
     def __init__(
         self,
@@ -51,10 +61,12 @@ class Loader:
         packing: Packing | None,
         dtype: torch.dtype,
         key_mapping: dict[str, str] | None,
+        may_resize: bool,
     ) -> None:
         dropped = account_for(checkpoint)
         kept = [entry for name, entry in checkpoint.entries.items() if name not in dropped]
         self._entries = list(map(checkpoint.orientation.as_in_model, kept))
+        self._turned_stacks = checkpoint.orientation.turned_stacks()
         self._unpacks = packing is None
         self._quantizer, self._options, *self._patterns = packing or Packing(None, {})
         self._to_quantize: dict[str, Whole] = {}  # by linear layer
@@ -62,6 +74,9 @@ class Loader:
         self._part_dtypes: dict[str, torch.dtype] = {}
         self._modules: list[PackedModule] = []
         self._dtype, self._key_mapping = dtype, key_mapping
+        self._may_resize = may_resize
+        self._resizable: dict[str, Shape] = {}
+        self.resized: set[str] = set()
         self._device_map: Any = None
         self._waiting: dict[str, torch.Tensor] = {}  # the other parts of the last weight read
         self.state_dict: dict[str, Lazy] = {}  # filled once transformers has built the model
@@ -89,16 +104,20 @@ class Loader:
         }
 
     def _prepare(self, model: Any) -> None:
+        self._resizable = task_head_shapes(model) if self._may_resize else {}
         layers = list(find_layers(model))
         wanted = choose_layers(model, *self._patterns) if self._quantizer else []
         # Tied layers wait until transformers has seen whether the checkpoint really ties them.
         chosen = {layer.name for layer in wanted if not layer.tied}
+        may_quantize = {layer.name for layer in wanted}
         rename = Renamer(model, model.state_dict(), self._key_mapping)
-        sources, others = match(self._entries, layers, rename)
+        sources, others = match(self._entries, layers, rename, self._turned_stacks)
         layer_weights = {weight for layer in layers for weight in layer.shapes}
         followers = {f"{other.name}.weight" for layer in layers for other in layer.tied}
         stored_followers = followers & {weight for _, weight in others}
         for entry, weight in others:
+            if weight is None and _is_idle_bias(entry):
+                continue
             self._add_values(weight or entry.name, Whole(entry))
             if weight and entry.layout:
                 entry.load()  # so that a refusal comes before anything is loaded
@@ -115,7 +134,7 @@ class Loader:
                 ):
                     raise CannotPack(TIED)
                 if is_wanted and len(own) == len(layer.weights):
-                    self._add_packed(model, layer, own)
+                    self._add_packed(model, layer, own, layer.name in may_quantize)
                     continue
                 if is_wanted and own:
                     raise CannotPack("rearranged as it loads")
@@ -126,13 +145,25 @@ class Loader:
         self._shapes = {name: tensor.shape for name, tensor in _tensors(model)}
 
     def _add_values(self, weight: str, source: Whole | ByExpert) -> None:
+        stored = source.entry.shape if isinstance(source, Whole) else None
+        if self._resizable.get(weight, stored) != stored:
+            self.resized.add(weight)
+            return
         key = source.entry.name if isinstance(source, Whole) else weight
         self.state_dict[key] = Lazy(lambda: source.values(self._dtype, self._device(weight)))
 
-    def _add_packed(self, model: Any, layer: Layer, sources: dict[str, Whole | ByExpert]) -> None:
+    def _add_packed(
+        self, model: Any, layer: Layer, sources: dict[str, Whole | ByExpert], may_quantize: bool
+    ) -> None:
         if layer.obstacle:
             raise CannotPack(layer.obstacle)
-        outlines = [source.packed(self._quantizer, META) for source in sources.values()]
+        quantizer = self._quantizer if may_quantize else None
+        found = [source.packed(quantizer, META) for source in sources.values()]
+        if layer.packed_type is Linear and found[0].columns is not None:
+            layer = replace(layer, packed_type=partial(ReorderedLinear, columns=found[0].columns))
+            outlines = [found[0].weight]
+        else:
+            outlines = [each.in_order() for each in found]
         for weight, outline, matrix in zip(sources, outlines, layer.matrices(), strict=True):
             if outline.shape != matrix.shape:
                 raise ValueError(
@@ -171,7 +202,7 @@ class Loader:
             for part, name in module.part_names(prefix).items():
                 # New scales of several experts may turn out equal, and be joined into one.
                 shape = getattr(module, name).shape
-                self._waiting[f"{layer}.{name}"] = getattr(weight, part).expand(shape).contiguous()
+                self._waiting[f"{layer}.{name}"] = weight.part(part).expand(shape).contiguous()
         return self._waiting.pop(key)
 
     def _fused_quantizer(self, layer: str, device: torch.device) -> Quantize | None:
@@ -188,6 +219,11 @@ class Loader:
             key = key.rpartition(".")[0]
         place = places.get(key, "cpu")
         return torch.device("cpu" if place == "disk" else place)
+
+
+def _is_idle_bias(entry: Entry) -> bool:
+    """AutoGPTQ gives each layer a bias, of zeros where the model has none."""
+    return entry.name.endswith(".bias") and not entry.layout and not np.any(entry.load())
 
 
 def _tensors(model: Any) -> list[tuple[str, torch.Tensor]]:

@@ -42,7 +42,13 @@ class Renamer:
         return name if name in self._tensors else None, False
 
 
-def match(entries: Iterable[Entry], layers: Iterable[Layer], rename: Renamer) -> Match:
+def match(
+    entries: Iterable[Entry],
+    layers: Iterable[Layer],
+    rename: Renamer,
+    turned_stacks: Mapping[str, bool],
+) -> Match:
+    """`turned_stacks` is `Orientation`'s: the rearranging that need not unpack a weight."""
     owners = {weight: layer for layer in layers for weight in layer.shapes}
     found = Match({}, [])
     pieces: dict[str, dict[tuple[int, int], Entry]] = defaultdict(dict)
@@ -52,7 +58,9 @@ def match(entries: Iterable[Entry], layers: Iterable[Layer], rename: Renamer) ->
             continue
         weight, is_rearranged = rename(entry.name)
         is_saved_by_us = entry.layout == native.LAYOUT and entry.name == weight
-        if weight in owners and (is_saved_by_us or not is_rearranged):
+        if weight in owners and entry.name in turned_stacks:
+            found.sources[weight] = Whole(entry, turned_stacks[entry.name])
+        elif weight in owners and (is_saved_by_us or not is_rearranged):
             found.sources[weight] = Whole(entry, owners[weight].is_in_out)
         else:
             found.others.append((entry, weight))

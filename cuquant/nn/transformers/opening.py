@@ -21,6 +21,7 @@ from cuquant.nn.transformers import quirks
 from cuquant.nn.transformers.loading import Loader, Packing
 from cuquant.nn.transformers.plugin import mark_as_packed
 from cuquant.nn.transformers.saving import ADAPTER_CONFIG
+from cuquant.nn.transformers.training import task_head_shapes
 from cuquant.quantized.quantizer import Quantizer
 
 
@@ -34,17 +35,20 @@ def open_model(
     checkpoint: Checkpoint, packing: Packing | None, auto_class: Any = None, **kwargs: Any
 ) -> Opened:
     """With no `packing`, every weight is decoded. `kwargs` are transformers' own."""
-    folder: Any = checkpoint.folder
+    folder = checkpoint.folder
     requested = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
     generation_config = kwargs.pop("generation_config", None)
     trust = kwargs.pop("trust_remote_code", None)
-    config, left = read_config(kwargs.pop("config", None) or folder, trust, **kwargs)
+    config, left = read_config(
+        kwargs.pop("config", None) or folder or checkpoint.config, trust, **kwargs
+    )
     model_class = _choose_class(config, auto_class, trust)
     if not isinstance(config, model_class.config_class):  # the language model of a larger one
         dtype, config = config.dtype, config.get_text_config()
         config.dtype = config.dtype or dtype
     dtype = _choose_dtype(requested, config, checkpoint)
-    loader = Loader(checkpoint, packing, dtype, left.get("key_mapping"))
+    may_resize = bool(left.get("ignore_mismatched_sizes"))
+    loader = Loader(checkpoint, packing, dtype, left.get("key_mapping"), may_resize)
     model, info = model_class.from_pretrained(
         None,
         **left | {"ignore_mismatched_sizes": True},  # they are refused below, by name
@@ -55,9 +59,12 @@ def open_model(
         output_loading_info=True,
     )
     info["mismatched_keys"] = {*info["mismatched_keys"], *loader.finish(model)}
-    _check_all_placed(model, info, checkpoint)
+    new = loader.resized  # the tensors that transformers may initialize
+    if _saved_as(model, checkpoint) != type(model).__name__:
+        new = new | (task_head_shapes(model).keys() & info["missing_keys"])
+    _check_all_placed(model, info, checkpoint, new)
     if packing and packing.quantizer:
-        _pack_the_rest(model, packing.quantizer, packing, loader.unpacked)
+        _pack_the_rest(model, packing.quantizer, packing, loader.unpacked, new)
     keep_dtype(model)
     for module in model.modules():
         if isinstance(module, PackedModule):
@@ -78,20 +85,28 @@ def load_adapter_beside(model: Any, folder: Path) -> None:
 
 
 def read_config(source: Any, trust_remote_code: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """A folder's config or a copy of a given one, with no quantization; and the keywords left."""
+    """The config of a folder, a dict or a config, with no quantization; and the keywords left."""
     if isinstance(source, transformers.PreTrainedConfig):
         config = copy.deepcopy(source)
     else:
         try:
-            config, kwargs = transformers.AutoConfig.from_pretrained(
-                source, return_unused_kwargs=True, trust_remote_code=trust_remote_code, **kwargs
-            )
+            config, kwargs = _parse_config(source, trust_remote_code, kwargs)
         except StrictDataclassError as error:
             reason = " ".join(str(error).split())
-            raise ValueError(f"transformers refuses the config of {source}: {reason}") from None
+            place = "the file" if isinstance(source, dict) else source
+            raise ValueError(f"transformers refuses the config of {place}: {reason}") from None
         kwargs.pop("name_or_path", None)
     _forget_quantization(config)
     return config, kwargs
+
+
+def _parse_config(source: Any, trust_remote_code: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(source, dict):
+        config_class: Any = transformers.CONFIG_MAPPING[source["model_type"]]
+        return config_class.from_dict(copy.deepcopy(source), return_unused_kwargs=True, **kwargs)
+    return transformers.AutoConfig.from_pretrained(
+        source, return_unused_kwargs=True, trust_remote_code=trust_remote_code, **kwargs
+    )
 
 
 def _forget_quantization(config: Any) -> None:
@@ -116,8 +131,8 @@ def _saved_class(config: Any) -> Any:
         return None
     saved = getattr(transformers, (config.architectures or ["none"])[0], None)
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) not in causal:
-        return saved
+    if type(config) not in causal:  # T5's older configs name a class that is gone, or none
+        return saved or transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
     lacks_head = saved is transformers.MODEL_MAPPING.get(type(config), None)
     return saved if lacks_head and not getattr(config, "tie_word_embeddings", False) else None
 
@@ -134,11 +149,16 @@ def _choose_dtype(requested: Any, config: Any, checkpoint: Checkpoint) -> torch.
     return dtype
 
 
-def _check_all_placed(model: Any, info: dict[str, Any], checkpoint: Checkpoint) -> None:
+def _saved_as(model: Any, checkpoint: Checkpoint) -> str:
+    return (checkpoint.config.get("architectures") or [type(model).__name__])[0]
+
+
+def _check_all_placed(
+    model: Any, info: dict[str, Any], checkpoint: Checkpoint, new: set[str]
+) -> None:
     """Whole parts that the model's class lacks, such as a head or a vision tower, may be left."""
-    if missing := sorted(info["missing_keys"]):
-        wanted = type(model).__name__
-        saved = (checkpoint.config.get("architectures") or [wanted])[0]
+    if missing := sorted(set(info["missing_keys"]) - new):
+        wanted, saved = type(model).__name__, _saved_as(model, checkpoint)
         advice = "" if saved == wanted else f"; it was saved from a {saved}"
         raise ValueError(f"{checkpoint.path} lacks {listed(missing)}, which {wanted} needs{advice}")
     for name, stored, needed in sorted(info["mismatched_keys"]):
@@ -159,13 +179,13 @@ def _check_all_placed(model: Any, info: dict[str, Any], checkpoint: Checkpoint) 
 
 
 def _pack_the_rest(
-    model: Any, quantizer: Quantizer, packing: Packing, unpacked: dict[str, str]
+    model: Any, quantizer: Quantizer, packing: Packing, unpacked: dict[str, str], new: set[str]
 ) -> None:
     """The layers whose tensors transformers rearranges or ties, which it first loads as values."""
     _, options, *patterns = packing
     with warnings.catch_warnings(action="ignore"):  # the loader has given those about patterns
         layers = [each for each in choose_layers(model, *patterns) if each.name not in unpacked]
-    layers = [each for each in layers if not any(name in unpacked for name in each.shapes)]
+    layers = [each for each in layers if not each.shapes.keys() & (unpacked.keys() | new)]
     unpacked |= {layer.name: layer.obstacle for layer in layers if layer.obstacle}
     unpacked |= unpackable_weights(model, *patterns)
     layers = [layer for layer in layers if not layer.obstacle]

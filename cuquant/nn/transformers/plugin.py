@@ -2,7 +2,7 @@
 
 Importing this wraps `PreTrainedModel.save_pretrained`. A quantization method is not told the
 folder, and is not consulted at all when only a part of the saved model was packed. Models that
-cuquant has not touched are saved as before.
+cuquant has not touched are saved as before. The same goes for the hooks of `training`.
 """
 
 import inspect
@@ -20,7 +20,7 @@ from cuquant.core.checks import blame
 from cuquant.nn import adapters, private
 from cuquant.nn.modules import Experts
 from cuquant.nn.packed import PackedModule
-from cuquant.nn.transformers import saving
+from cuquant.nn.transformers import saving, training
 
 
 @register_quantization_config(native.LAYOUT)
@@ -100,3 +100,6 @@ def _load_adapter(original: Callable[..., Any], model: Any, *args: Any, **kwargs
 
 private.intercept(PreTrainedModel, "save_pretrained", _save_pretrained)
 private.intercept(PreTrainedModel, "load_adapter", _load_adapter)
+private.intercept(PreTrainedModel, "num_parameters", training.count_values)
+private.intercept_trainer_check(training.warn_of_no_adapters)
+private.on_kbit_preparation(PreTrainedModel, training.widen_plain_parameters)

@@ -3,21 +3,19 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from cuquant.checkpoints.checkpoint import Checkpoint
-from cuquant.checkpoints.files import folders
 from cuquant.core.checks import blame
 from cuquant.nn import fast_path
 from cuquant.nn.layers import as_patterns, warn_of_unpacked
 from cuquant.nn.packing import weight_quantizer
+from cuquant.nn.transformers.fetching import find_model
 from cuquant.quantized.quantizer import Quantizer
 
-HUB_KEYWORDS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 # These would have transformers read, quantize or shard the weights itself.
 REFUSED_KEYWORDS = (
-    *("quantization_config", "state_dict", "gguf_file", "variant"),
+    *("quantization_config", "state_dict", "variant"),
     *("tp_plan", "tp_size", "distributed_config", "device_mesh"),
 )
 
@@ -28,6 +26,7 @@ def from_pretrained(
     format: str | Quantizer | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    gguf_file: str | PathLike[str] | None = None,
     auto_class: Any = None,
     quantize_inputs: str | Quantizer | None = None,
     batch_invariant: bool = False,
@@ -44,14 +43,17 @@ def from_pretrained(
     Parameters
     ----------
     name_or_path : str or path
-        A folder or a hub name, in any safetensors layout that `cuquant.load` reads.
+        A folder or a hub name, in any safetensors layout that `cuquant.load` reads; or a GGUF file.
     format : str or Quantizer, optional
         Packs the layers that the checkpoint leaves in 16 bits, chosen as `quantize_model` does.
     include, exclude : shell patterns
         `quantize_model`'s, for `format`. Weights that the checkpoint has packed stay packed.
+    gguf_file : str or path, optional
+        The GGUF file to open, within that folder or repository. Any shard stands for all.
     auto_class : optional
         An auto class or a model class. If left out, `AutoModelForCausalLM`, or the class that the
-        model was saved as if it has no causal form, or was saved without its head.
+        model was saved as if it has no causal form, or was saved without its head. A task head
+        that the checkpoint's own class lacks is initialized, as transformers does.
     quantize_inputs, batch_invariant
         For each `Linear` and `Experts`.
     cache_format : "int8", "fp8_e4m3" or "int4", optional
@@ -65,7 +67,8 @@ def from_pretrained(
     Raises
     ------
     ValueError
-        If a weight is missing, has no place or cannot be decoded. None is ever left random.
+        If a weight is missing, has no place or cannot be decoded. None but a new task head is
+        left random.
 
     Warns
     -----
@@ -89,34 +92,17 @@ def from_pretrained(
         )
     wants_info = kwargs.pop("output_loading_info", False)
     with blame("from_pretrained"):
-        folder = _find_folder(name_or_path, kwargs)
-        checkpoint = Checkpoint(folder, is_mapped=True)
+        checkpoint = Checkpoint(find_model(name_or_path, gguf_file, kwargs), is_mapped=True)
+        if not checkpoint.folder:
+            from cuquant.nn.transformers.gguf_models import as_converted_from
+
+            checkpoint = as_converted_from(checkpoint)
         packing = Packing(quantizer, options, *patterns)
         model, info, unpacked = open_model(checkpoint, packing, auto_class, **kwargs)
         model.name_or_path = model.config.name_or_path = str(name_or_path)
-        load_adapter_beside(model, folder)
+        if checkpoint.folder:
+            load_adapter_beside(model, checkpoint.folder)
         fast_path.check(model, cache_format, fused)
         fast_path.configure(model, cache_format, fused)
     warn_of_unpacked("from_pretrained holds these unpacked", unpacked)
     return (model, info) if wants_info else model
-
-
-def _find_folder(name_or_path: str | PathLike[str], kwargs: dict[str, Any]) -> Path:
-    """Takes the hub's keywords out of `kwargs`."""
-    from huggingface_hub import snapshot_download
-
-    hub = {name: kwargs.pop(name) for name in HUB_KEYWORDS if name in kwargs}
-    subfolder, root = kwargs.pop("subfolder", None) or "", Path(name_or_path).expanduser()
-    is_hub_name = isinstance(name_or_path, str) and not name_or_path.startswith(("/", ".", "~"))
-    if is_hub_name and not root.exists():
-        inside = f"{subfolder}/" if subfolder else ""
-        wanted = [inside + pattern for pattern in ("*.json", "*.safetensors", "*.py")]
-        copies = [inside + pattern for pattern in ("*/*", "consolidated*")]  # in other layouts
-        root = Path(
-            snapshot_download(name_or_path, allow_patterns=wanted, ignore_patterns=copies, **hub)
-        )
-    if not (root / subfolder / folders.CONFIG).is_file():
-        raise FileNotFoundError(
-            f"from_pretrained: {root / subfolder} is not a folder with a {folders.CONFIG}"
-        )
-    return root / subfolder

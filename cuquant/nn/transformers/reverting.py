@@ -55,6 +55,9 @@ def _reverted(
             raise ValueError(f"{name} is reshaped")
         rows_left[weight] -= q.size // q.shape[-1]
         tensors += _stored(name, q, keys)
+        if columns := keys.get(native.COLUMNS):
+            part = plain.pop(native.module_of(weight) + columns)
+            tensors.append((native.module_of(name) + columns, part))
     for name, tensor in revert(model, plain).items():
         if not rename(name)[0]:
             raise ValueError(f"{name} would not load")
@@ -67,7 +70,8 @@ def _reverted(
 def _take_weight(name: str, record: Mapping[str, Any], tensors: Tensors) -> QuantizedArray:
     del tensors[name]
     module = native.module_of(name)
-    parts = {part: tensors.pop(module + key) for part, key in record["parts"].items()}
+    keys = {part: key for part, key in record["parts"].items() if part != native.COLUMNS}
+    parts = {part: tensors.pop(module + key) for part, key in keys.items()}
     return QuantizedArray(**parts, **{field: record[field] for field in native.FIELDS})
 
 

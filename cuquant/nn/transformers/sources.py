@@ -6,13 +6,15 @@ On the meta device a read gives the weight's layout, and copies no codes.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from cuquant.checkpoints.files.stored import Entry
+from cuquant.checkpoints.layouts import act_order, native
 from cuquant.checkpoints.model.orientation import transposed
-from cuquant.core.arrays import VALUE_DTYPES
+from cuquant.core.arrays import VALUE_DTYPES, Shape
 from cuquant.interop.torch.arrays import TORCH_DTYPES, numpy_dtype
 from cuquant.nn.packed import as_tensor
 from cuquant.nn.packing import Quantize, sharing_global_scale
@@ -26,6 +28,19 @@ META = torch.device("meta")
 
 class CannotPack(Exception):
     """Why a weight that can be read cannot be multiplied packed."""
+
+
+class Packed(NamedTuple):
+    weight: QuantizedArray  # [..., out, in]
+    columns: torch.Tensor | None = None  # if it is in act-order, the input that each multiplies
+
+    def in_order(self) -> QuantizedArray:
+        if self.columns is not None:
+            raise CannotPack("in act-order, which only a linear layer takes")
+        return self.weight
+
+    def part(self, name: str) -> Any:
+        return self.columns if name == native.COLUMNS else getattr(self.weight, name)
 
 
 @dataclass(frozen=True)
@@ -48,22 +63,26 @@ class Whole:
 
     def packed(
         self, quantizer: Quantizer | None, device: torch.device, fused: Quantize | None = None
-    ) -> QuantizedArray:
-        """As ``[..., out, in]``. Scales for the whole weight may be left on the host.
+    ) -> Packed:
+        """Scales for the whole weight may be left on the host.
 
         `fused` stands in for `quantizer`, for a weight that shares a global scale with others.
         """
-        tensor = self.entry.load()
+        if device == META and self.entry.sample_row:
+            return Packed(_outline(self.entry.sample_row(), self.entry.shape))
+        tensor, columns = act_order.load_sorted(self.entry)
         if isinstance(tensor, np.ndarray):
             if quantizer is None or tensor.dtype not in VALUE_DTYPES:
-                raise CannotPack("only partly packed")
+                layout = self.entry.layout
+                raise CannotPack(f"no format holds {layout}" if layout else "only partly packed")
             values = _put(tensor, device)
             values = values.mT if self.is_in_out else values
-            return fused(values) if fused else quantize(values, quantizer)
+            return Packed(fused(values) if fused else quantize(values, quantizer))
         q = transposed(tensor) if self.is_in_out else tensor
         if not isinstance(q, QuantizedArray) or q.axis != -1 or q.groups is not None:
             raise CannotPack("not quantized along its inputs alone")
-        return q.map(lambda part: _put(part, device) if part.ndim else as_tensor(part))
+        q = q.map(lambda part: _put(part, device) if part.ndim else as_tensor(part))
+        return Packed(q, None if columns is None else _put(columns, device))
 
 
 @dataclass(frozen=True)
@@ -84,15 +103,15 @@ class ByExpert:
         ]
         return torch.stack([matrix.T if self.is_in_out else matrix for matrix in matrices])
 
-    def packed(self, quantizer: Quantizer | None, device: torch.device) -> QuantizedArray:
+    def packed(self, quantizer: Quantizer | None, device: torch.device) -> Packed:
         experts = []
         for pieces in self.experts:
             fused = fused_quantizer(quantizer, pieces, device) if len(pieces) > 1 else None
-            experts.append([piece.packed(quantizer, device, fused) for piece in pieces])
+            experts.append([piece.packed(quantizer, device, fused).in_order() for piece in pieces])
         kinds = {(q.format, q.dtype) for pieces in experts for q in pieces}
         if len(kinds) > 1:
             raise CannotPack("experts in several formats")
-        return stack([concatenate(experts.pop(0)) for _ in self.experts])
+        return Packed(stack([concatenate(experts.pop(0)) for _ in self.experts]))
 
 
 def fused_quantizer(
@@ -105,6 +124,11 @@ def fused_quantizer(
     return sharing_global_scale(
         quantizer, (_put(np.asarray(each.load()), device) for each in plain)
     )
+
+
+def _outline(row: QuantizedArray, shape: Shape) -> QuantizedArray:
+    parts = [p if p is None else _put(p, META).repeat(*shape[:-1], 1) for p in row.parts]
+    return QuantizedArray.from_parts(parts, row.scheme, (shape, row.dtype))
 
 
 def _put(array: np.ndarray, device: torch.device) -> torch.Tensor:
