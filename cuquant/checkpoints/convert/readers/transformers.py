@@ -14,6 +14,8 @@ def judge(contents: Contents) -> Verdict:
     row = table.row(contents.model_type)
     is_partial = contents.excluded or len(set(contents.packed.values())) > 1
     outcomes = {format: row[format] for format in sorted(contents.formats)}
+    if "mxfp8" in outcomes and contents.has_plain_experts and not contents.expert_schemes:
+        outcomes["mxfp8"] = ""  # the sweep packs the experts too, and it is they that raise
     if is_partial:
         outcomes["part"] = row[table.PARTLY]
     objections = [
