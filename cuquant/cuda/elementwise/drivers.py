@@ -116,6 +116,7 @@ def stream(
     lanes: int = 1,
     backwards: bool = False,
     by_index: bool = False,
+    threads: int = STREAM_THREADS,
 ) -> None:
     """`flat` says that the sink does not mind rows being joined. A scale block spans `lanes`.
 
@@ -131,17 +132,17 @@ def stream(
     aligned = source.aligned and width % VECTOR == 0
     unroll = _unroll(source)
     # One block runs even with no values: a sink may have scales to store.
-    blocks = max(ceil_div(rows * per_row, STREAM_THREADS * unroll), 1)
+    blocks = max(ceil_div(rows * per_row, threads * unroll), 1)
     shape = struct(
         "StreamShape", rows=rows, width=width, per_row=divider(per_row), backwards=backwards
     )
-    spanned = (blocks * STREAM_THREADS * unroll + per_row) * VECTOR
+    spanned = (blocks * threads * unroll + per_row) * VECTOR
     index = UINT32 if spanned < NARROW_INDICES else INT64
     stacks = source.array is not None and rows > STACKED_ROWS and is_long_and_ragged(rows, width)
     if stacks and index == UINT32 and not backwards:
         return _stacked(plan, source, sink, per_row)
-    kernel = source.kernel("stream", sink, flat, aligned, STREAM_THREADS, unroll, index)
-    return plan.launch(kernel, blocks, STREAM_THREADS, source.struct, sink, shape)
+    kernel = source.kernel("stream", sink, flat, aligned, threads, unroll, index)
+    return plan.launch(kernel, blocks, threads, source.struct, sink, shape)
 
 
 def _stacked(plan: Plan, source: Source, sink: Struct, per_row: int) -> None:

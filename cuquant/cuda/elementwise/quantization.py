@@ -13,6 +13,7 @@ from cuquant.cuda.runtime.params import Buffer, Struct, divider, instance, struc
 from cuquant.cuda.runtime.plan import Plan, kernel
 
 SWIZZLE_THREADS = 256
+GATHER_THREADS, GATHER_WORDS = 128, 8
 _BYTE_ENCODINGS = {"float8_e8m0fnu": "E8M0Scale", "float8_e4m3fn": "E4M3Scale"}
 
 
@@ -101,8 +102,9 @@ def embedding(plan: Plan, lookup: Lookup, indices: Buffer, *buffers: Any) -> Non
         rows=rows,
         width=width,
     )
-    source = drivers.Source(gather, y.spec, words, header="drivers/gather.cuh")
-    drivers.stream(plan, source, drivers.store(y))
+    # Each load waits for its index, and many small CTAs hide that better than long threads do.
+    source = drivers.Source(gather, y.spec, max(words, GATHER_WORDS), header="drivers/gather.cuh")
+    drivers.stream(plan, source, drivers.store(y), threads=GATHER_THREADS)
 
 
 def _stored(plan: Plan, encoding: str, scales: Buffer, each: Struct) -> Struct:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cuquant.core.arrays import FLOAT16, ceil_div
-from cuquant.core.formats import E2M1
+from cuquant.core.formats import E2M1, NF4
 from cuquant.cuda.gemm.problem import Problem
 from cuquant.cuda.gemm.tilings import (
     CHUNK_BYTES,
@@ -61,7 +61,7 @@ PORTABLE_FORWARD = (
     GemmTiling(block_m=64, consumers=1, ctas_per_sm=2),
     GemmTiling(block_m=64, consumers=2),
     GemmTiling(block_m=64, consumers=2, mma_tiles=2, reorders_x=True),
-    GemmTiling(block_m=128, consumers=2, mma_tiles=2),
+    GemmTiling(block_m=128, consumers=2, mma_tiles=2, steps=2),
 )
 # For x W, where a warp takes one 16-byte chunk of each row of W. The key is the number of
 # 16-channel MMA tiles that a chunk fills: 2 for 4-bit weights, and 1 for 8-bit ones.
@@ -141,6 +141,10 @@ def _fits_in_registers(is_hopper: bool, problem: Problem, tiling: GemmTiling) ->
         # mxfp4's row scales are folded into its E4M3 values.
         has_two_scales = inputs.has_groups and weight.has_row_scales and weight.element is not E2M1
         return tiling.block_m <= 192 or not has_two_scales
+    if not is_hopper and tiling.mma_tiles == 2 and weight.element is NF4:
+        return tiling.block_m < (128 if problem.experts is None else 64)  # it decodes in registers
+    if not is_hopper and tiling.block_m == 128 and problem.experts is not None:
+        return weight.is_sub_byte
     # The TF32 fallback (mma/tf32.cuh), for scales outside the 16-bit type's range, needs the most
     # registers under batch invariance, and with float scales in float16.
     has_float_scales = weight.span and weight.scale_bytes > 1

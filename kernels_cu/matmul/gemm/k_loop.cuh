@@ -32,7 +32,11 @@ struct KLoop {
     const u32 target = k_block + ahead;
     if (target >= end || target % C::kConsumerWarps != uniform(threadIdx.x / kWarp)) return;
     const bool wraps = state.stage + ahead >= C::kStages;
-    producer.fill({state.stage + ahead - wraps * C::kStages, state.phase ^ wraps}, work, target);
+    // Made opaque, or the loads' addresses would be hoisted out of the main loop, and spill.
+    Work own = work;
+    own.first_channel = kept_in_register(work.first_channel);
+    own.tokens.first = kept_in_register(work.tokens.first);
+    producer.fill({state.stage + ahead - wraps * C::kStages, state.phase ^ wraps}, own, target);
   }
 
   DEVICE void begin() const {

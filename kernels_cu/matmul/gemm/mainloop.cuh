@@ -116,7 +116,9 @@ struct Mainloop {
     };
 #pragma unroll
     for (int first = 0; first < C::kSteps; first += kBatchSteps) {
-      if (kStopsAtK && first > 0 && first % 2 == 0 && first >= steps) break;
+      // In the largest tile a branch after every step also stops ptxas from hoisting too much.
+      const bool may_stop = first > 0 && (first % 2 == 0 || !C::kHasProducer);
+      if (kStopsAtK && may_stop && first >= steps) break;
       Weights batch[kBatchSteps];
 #pragma unroll
       for (int step = first; step < first + kBatchSteps; ++step) {
