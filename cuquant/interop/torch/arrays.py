@@ -158,7 +158,9 @@ class TorchArrays(GpuKind, Framework):
         if not private.is_zero_tensor(array) and not array.data_ptr():
             _check_memory(array)
         carrier = _INTEGERS.get(array.itemsize, array.dtype)
-        return array.detach().view(carrier).numpy(force=True).view(numpy_dtype(array.dtype))
+        values = array.detach().cpu().resolve_conj().resolve_neg().view(carrier)
+        # After `.numpy()` a storage can never be resized, which is how FSDP frees a weight.
+        return np.from_dlpack(values).view(numpy_dtype(array.dtype))
 
     def empty_on_host(self, spec: Spec) -> Array:
         """A tensor that owns its memory, as autograd and torch's operators expect."""
