@@ -1,6 +1,7 @@
 """A packed layer's `weight`, for code that expects a matrix of values there."""
 
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -14,8 +15,12 @@ def decode(weight: QuantizedArray, dtype: torch.dtype) -> torch.Tensor:
     return weight.astype(FLOAT32).to(dtype)
 
 
+class ReadOnlyWeight(RuntimeError):
+    """Something tried to write to a packed weight's values."""
+
+
 def refuse_change(*_: Any) -> NoReturn:
-    raise RuntimeError(
+    raise ReadOnlyWeight(
         "a packed weight cannot be changed in place, and adapters cannot be merged into it: change "
         "or merge into the 16-bit weights, and pack the result with cuquant.nn.quantize_model"
     )
@@ -57,3 +62,10 @@ class DecodedWeight(torch.Tensor, Initialized):
 
 
 _NEED_MEMORY = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+_IN_USE: WeakValueDictionary[Any, DecodedWeight] = WeakValueDictionary()
+
+
+def stand_in(weight: QuantizedArray, dtype: torch.dtype) -> DecodedWeight:
+    """The same object for the same parts, since accelerate finds tied weights with ``is``."""
+    key = *map(id, weight.parts), weight.scheme, weight.shape, weight.device, dtype
+    return _IN_USE.setdefault(key, DecodedWeight(weight, dtype))

@@ -1,5 +1,7 @@
 """`Linear`, `Embedding` and `Experts`: cuquant's calls with their weights, as modules."""
 
+import sys
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,8 +14,9 @@ from cuquant.core.formats import Scheme
 from cuquant.core.options import Product
 from cuquant.interop import call
 from cuquant.interop.torch.arrays import numpy_dtype
-from cuquant.nn import adapters
-from cuquant.nn.decoded import DecodedWeight, decode, refuse_change
+from cuquant.nn import adapters, private, sharding
+from cuquant.nn.decoded import decode, refuse_change, stand_in
+from cuquant.nn.low_rank import Stack, Update, updated_moe
 from cuquant.nn.packed import PackedModule, narrowed, on_meta
 from cuquant.ops.embedding import embedding
 from cuquant.ops.gemm.linear import LINEAR, linear
@@ -23,9 +26,26 @@ from cuquant.quantized.array import QuantizedArray
 from cuquant.quantized.quantizer import Quantizer
 
 GATE_UP, DOWN = "gate_up_", "down_"  # the prefixes of the two weights' parameters
+Updates = Mapping[str, Sequence[Update]]  # by the name of a 16-bit module's weight
 
 
-class _PackedMatrix(PackedModule):
+class _Trainable(PackedModule):
+    """A packed module that PEFT and FSDP2 can work on."""
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Both walk a model's modules before they change it, whenever they were imported."""
+        if not is_compiling():
+            if "peft" in sys.modules:
+                adapters.join_peft()
+            if private.FSDP in sys.modules:
+                sharding.join_fsdp()
+        return super().named_modules(*args, **kwargs)
+
+    def _values(self, weight: QuantizedArray) -> torch.Tensor:
+        return (decode if is_compiling() else stand_in)(weight, self.value_dtype)
+
+
+class _PackedMatrix(_Trainable):
     """A module with one packed weight, which stands for a `weight` of values."""
 
     @property
@@ -36,7 +56,7 @@ class _PackedMatrix(PackedModule):
     @property
     def weight(self) -> torch.Tensor:
         """The weight's values, read-only, and decoded each time that they are used."""
-        return (decode if is_compiling() else DecodedWeight)(self.quantized, self.value_dtype)
+        return self._values(self.quantized)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
@@ -132,7 +152,7 @@ class Embedding(_PackedMatrix, torch.nn.Embedding):
         return self._describe("")
 
 
-class Experts(PackedModule):
+class Experts(_Trainable):
     """A layer of gated experts with packed, frozen weights. It treats dtypes as `Linear` does.
 
     Parameters
@@ -176,23 +196,45 @@ class Experts(PackedModule):
         return self._packed(DOWN)
 
     @property
+    def gate_up_proj(self) -> torch.Tensor:
+        """The values of `gate_up`, read-only, as the module that this replaced kept them."""
+        return self._values(self.gate_up.mT if self.was_in_out else self.gate_up)
+
+    @property
+    def down_proj(self) -> torch.Tensor:
+        """The same for `down`."""
+        return self._values(self.down.mT if self.was_in_out else self.down)
+
+    @property
+    def is_transposed(self) -> bool:
+        """What that module declared of their orientation. PEFT shapes its factors by this."""
+        return self.was_in_out
+
+    @property
     def _biases(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        return self._parameters["gate_up_proj_bias"], self._parameters["down_proj_bias"]
+        return self.gate_up_proj_bias, self.down_proj_bias
 
     def forward(
-        self, x: torch.Tensor, indices: torch.Tensor, routing_weights: torch.Tensor
+        self,
+        x: torch.Tensor,
+        indices: torch.Tensor,
+        routing_weights: torch.Tensor,
+        *,
+        updates: Updates | None = None,
     ) -> torch.Tensor:
-        """``[T, K]`` from `x` ``[T, K]``, and `indices` and `routing_weights` ``[T, topk]``."""
-        x, widens = narrowed(x)
-        weights = self.gate_up, self.down
-        y = moe(x, indices, routing_weights, *weights, *self._biases, **self.options_for(x))
-        return y.float() if widens else y
+        """``[T, K]`` from `x` ``[T, K]``, and `indices` and `routing_weights` ``[T, topk]``.
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """PEFT, whenever it was imported, walks a model's modules before it adapts them."""
-        if not is_compiling():
-            adapters.guard_peft()
-        return super().named_modules(*args, **kwargs)
+        `updates` come from the adapters that wrap this module.
+        """
+        x, widens = narrowed(x)
+        weights, options = (self.gate_up, self.down), self.options_for(x)
+        if updates:
+            own = [updates.get(name, ()) for name in self.weight_names.values()]
+            gate_up, down = map(Stack, weights, self._biases, own)
+            y = updated_moe(x, indices, routing_weights, gate_up, down, **options)
+        else:
+            y = moe(x, indices, routing_weights, *weights, *self._biases, **options)
+        return y.float() if widens else y
 
     def _is_saved_in_out(self) -> bool:
         """Files have gpt-oss's experts, the ones with biases, as [E, out, in] once packed."""
@@ -210,11 +252,15 @@ class Experts(PackedModule):
 class BatchedExperts(Experts):
     """Llama 4's call: every token for each expert in turn, times a routing weight that may be 0."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    is_transposed = False
+
+    def forward(  # type: ignore[override]
+        self, x: torch.Tensor, *, updates: Updates | None = None
+    ) -> torch.Tensor:
         experts = torch.arange(len(x), device=x.device) // (len(x) // self.num_experts)
         # With no biases a row of zeros gives zeros, so its expert's weights need not be read.
         indices = experts.where(x.any(dim=-1), -1)[:, None]
-        return super().forward(x, indices, x.new_ones(indices.shape))
+        return super().forward(x, indices, x.new_ones(indices.shape), updates=updates)
 
 
 @cache

@@ -1,6 +1,7 @@
 """What the modules share: packed weights held as frozen parameters, which no cast changes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ PARAMETER_NAMES = {
     "tensor_scale": "tensor_scale",
     "zero_points": "zero_points",
 }
+
+FAST_PATH = "cuquant_fast_path"  # the attribute of a decoder that holds its fused form
 
 _DTYPES = {dtype.name: dtype for dtype in VALUE_DTYPES}
 
@@ -111,20 +114,35 @@ class PackedModule(torch.nn.Module, Initialized):
         names = {part: prefix + name for part, name in PARAMETER_NAMES.items()}
         return {part: name for part, name in names.items() if self._parameters[name] is not None}
 
+    def all_part_names(self) -> list[str]:
+        return [name for prefix in self._layouts for name in self.part_names(prefix).values()]
+
     def freeze_parts(self) -> None:
         for part in self._parts():
             part.requires_grad_(False)
 
     def put_biases_first(self) -> bool:
         """Have `parameters` give the parts last. False if there is no bias to go before them."""
-        names = [name for prefix in self.prefixes for name in self.part_names(prefix).values()]
+        names = self.all_part_names()
         for name in names:
             self._parameters[name] = self._parameters.pop(name)
         return len(list(self.parameters(recurse=False))) > len(names)
 
     def _parts(self) -> list[torch.Tensor]:
-        names = [name for prefix in self.prefixes for name in self.part_names(prefix).values()]
-        return [self._parameters[name] for name in names]
+        return [self._parameters[name] for name in self.all_part_names()]
+
+    @contextmanager
+    def showing_values(self) -> Iterator[None]:
+        """List the weights among the parameters, under a 16-bit module's names and in its order."""
+        own, shown = self._parameters, {}
+        for name in self.weight_names.values():
+            shown[name] = getattr(self, name)
+            shown |= {bias: own[bias] for bias in own if bias == f"{name}_bias"}
+        self._parameters: dict[str, Any] = shown | own
+        try:
+            yield
+        finally:
+            self._parameters = own
 
     def _register_weight(self, prefix: str, weight: QuantizedArray) -> None:
         names = tuple(prefix + name for name in PARAMETER_NAMES.values())
@@ -188,7 +206,8 @@ class PackedModule(torch.nn.Module, Initialized):
             return
         for prefix in self.prefixes:
             scales = self._parameters[prefix + "scales"]
-            if (given := state_dict.get(f"{path}{prefix}scales")) is not None:
+            given = state_dict.get(f"{path}{prefix}scales")
+            if given is not None and given.dtype != scales.dtype:
                 scales.data = scales.data.to(given.dtype)  # int4's, which a copy must not round
         super()._load_from_state_dict(state_dict, path, *args)
 

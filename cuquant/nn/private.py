@@ -1,17 +1,18 @@
-"""Every private name of transformers', accelerate's and PEFT's that cuquant uses.
+"""Every private name of transformers', accelerate's, PEFT's and FSDP2's that cuquant uses.
 
 Each is looked up when it is used, never at import, so a rename upstream breaks only the feature
 that needs it. tests/nn/test_private.py has a test for each.
 """
 
 import importlib
-import sys
 from collections.abc import Callable, Collection, Mapping
-from functools import wraps
+from functools import reduce, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
+
+FSDP = "torch.distributed.fsdp._fully_shard"
 
 
 class Initialized:
@@ -157,11 +158,63 @@ def replace_rescaling(rwkv: Any, replacement: Callable[[], None]) -> None:
     rwkv.training, rwkv._rescale_layers = was_training, replacement
 
 
-def intercept_parameter_adapters(handler: Callable[..., Any]) -> None:
-    """PEFT's step that adapts `target_parameters`, if PEFT is imported.
+def _intercept_if_there(module: str, path: str, handler: Callable[..., Any]) -> None:
+    """For steps that are joined on any walk over a model's modules, which must never fail."""
+    *owners, name = path.split(".")
+    try:
+        owner = reduce(getattr, owners, importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return
+    if hasattr(owner, name):
+        intercept(owner, name, handler)
 
-    Its arguments are the tuner, and by keyword `peft_config` and `model` among others.
+
+def intercept_target_conversion(handler: Callable[..., Any]) -> None:
+    """PEFT's step ``(config, model)`` that turns names such as `up_proj` into those of stacks."""
+    module = "peft.utils.transformers_weight_conversion"
+    _intercept_if_there(module, "_convert_peft_config_moe", handler)
+
+
+def intercept_parameter_adapters(handler: Callable[..., Any]) -> None:
+    """PEFT's step that adapts `target_parameters`.
+
+    Its arguments are the tuner, and by keyword `peft_config`, `model` and `adapter_name`.
     """
-    tuner = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", None)
-    if hasattr(tuner, "_inject_parameters"):  # every walk over a model's modules comes here
-        intercept(tuner, "_inject_parameters", handler)
+    _intercept_if_there("peft.tuners.tuners_utils", "BaseTuner._inject_parameters", handler)
+
+
+def intercept_lora_creation(handler: Callable[..., Any]) -> None:
+    """PEFT's step ``(tuner, config, ...)`` that makes and initializes one layer's adapter."""
+    _intercept_if_there("peft", "LoraModel._create_and_replace", handler)
+
+
+def intercept_shard_choice(handler: Callable[..., Any]) -> None:
+    """FSDP2's step from ``(modules, ignored_params)`` to its parameters and its buffers."""
+    _intercept_if_there(f"{FSDP}._fsdp_init", "_get_managed_states", handler)
+
+
+def intercept_shard_making(handler: Callable[..., Any]) -> None:
+    """The methods of FSDP2's record of one parameter that make a sharded parameter of it."""
+    for method in ("_init_sharded_param", "to_sharded_post_forward"):
+        _intercept_if_there(f"{FSDP}._fsdp_param", f"FSDPParam.{method}", handler)
+
+
+def intercept_shard_casting(handler: Callable[..., Any]) -> None:
+    """That record's method which takes the dtype to gather in from a `MixedPrecisionPolicy`."""
+    _intercept_if_there(f"{FSDP}._fsdp_param", "FSDPParam.init_dtype_attrs", handler)
+
+
+def intercept_broadcast(handler: Callable[..., Any]) -> None:
+    """The step of `set_model_state_dict` that fills ``(given, own, ...)`` from rank 0's `given`."""
+    module = "torch.distributed.checkpoint.state_dict"
+    _intercept_if_there(module, "_broadcast_state_dict", handler)
+
+
+def home_of_shard(shard: Any) -> tuple[torch.nn.Module, str]:
+    """The module that holds that record's parameter, and its name there."""
+    return shard._module_info.module, shard._module_info.param_name
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP2 swaps its parameters, even if it was applied only to a module around it."""
+    return "_is_fsdp_managed_module" in vars(module)

@@ -15,6 +15,8 @@ NEEDS = {
     "test_evaluate.py": ["torch", "transformers"],
     "test_private.py": ["torch", "transformers", "accelerate", "peft"],
     "test_diffusers.py": ["torch", "accelerate", "diffusers"],
+    "test_expert_lora.py": ["torch", "transformers", "accelerate", "peft"],
+    "test_sharding.py": ["torch", "transformers", "accelerate", "peft"],
     "test_lora.py": ["torch", "transformers", "accelerate", "peft"],
 }
 collect_ignore = [name for name, packages in NEEDS.items() if not all(map(find_spec, packages))]

@@ -105,36 +105,17 @@ def test_two_processes_average_their_gradients(tmp_path):
             each.kill()
 
 
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [
-        ("mixtral", {"targets": "all-linear"}),
-        ("qwen3_moe", {"targets": ["q_proj", "gate_proj", "up_proj"]}),
-        ("gpt_oss", {"target_parameters": ["mlp.experts.down_proj"]}),
-    ],
-)
-def test_an_adapter_for_packed_experts_is_refused_and_never_ignored(family, options, tmp_path):
-    def packed():
-        return quantize_model(tiny(family), "nvfp4")
-
-    with_adapters(tiny(family), init_lora_weights=False, **options).save_pretrained(tmp_path)
-    for attempt in (
-        lambda: with_adapters(packed(), **options),
-        lambda: peft.PeftModel.from_pretrained(packed(), tmp_path),
-        lambda: packed().load_adapter(str(tmp_path)),
-    ):
-        with pytest.raises(ValueError, match="packed experts take no adapters"):
-            attempt()
+@pytest.mark.parametrize("initialization", ["pissa", "pissa_niter_2", "olora"])
+def test_an_initialization_that_rewrites_weights_is_refused_and_its_advice_works(initialization):
+    with pytest.raises(ValueError, match=f"'{initialization}' is an initialization.*16-bit model"):
+        with_adapters(quantize_model(tiny("llama"), "int8"), init_lora_weights=initialization)
+    model = with_adapters(tiny("llama"), init_lora_weights=initialization)
+    assert_near(logits(quantize_model(model, "int8", block="row")), logits(tiny("llama")), 0.05)
 
 
-def test_a_stored_adapter_opens_if_only_its_config_names_experts(tmp_path):
-    """Version 0.2 saved such adapters for target_modules="all-linear"."""
-    model = with_adapters(quantize_model(tiny("mixtral"), "nf4"), init_lora_weights=False)
-    model.peft_config["default"].target_parameters = ["gate_up_proj", "down_proj"]
-    model.save_pretrained(tmp_path)
-    with pytest.warns(RuntimeWarning, match="no parameter was matched"):
-        again = peft.PeftModel.from_pretrained(quantize_model(tiny("mixtral"), "nf4"), tmp_path)
-    assert torch.equal(logits(again), logits(model))
+def test_a_packed_matrix_among_target_parameters_is_refused():
+    with pytest.raises(ValueError, match=r"names .*k_proj\.weight, which is packed"):
+        with_adapters(quantize_model(tiny("llama"), "nf4"), target_parameters=["k_proj.weight"])
 
 
 def test_packing_under_an_adapter_chooses_the_same_layers_and_spares_adapted_experts():

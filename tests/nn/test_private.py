@@ -1,4 +1,4 @@
-"""Each private name of transformers', accelerate's and PEFT's that we use.
+"""Each private name of transformers', accelerate's, PEFT's and FSDP2's that we use.
 
 A test's name says what breaks when it fails.
 """
@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
@@ -107,6 +108,25 @@ def test_adapters_for_packed_experts_are_noticed(monkeypatch):
     model = tiny("gpt_oss")
     peft.get_peft_model(model, peft.LoraConfig(target_parameters=["down_proj"]))
     assert seen == [(model, "down_proj")]
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        private.intercept_target_conversion,
+        private.intercept_lora_creation,
+        private.intercept_shard_choice,
+        private.intercept_shard_making,
+        private.intercept_shard_casting,
+        private.intercept_broadcast,
+    ],
+)
+def test_fine_tuning_finds_the_steps_that_it_joins(join, monkeypatch):
+    """What each does there, and FSDP2's attributes, are in test_expert_lora and test_sharding."""
+    found = []
+    monkeypatch.setattr(private, "intercept", lambda owner, name, handler: found.append(name))
+    join(None)
+    assert len(found) == (2 if join is private.intercept_shard_making else 1)
 
 
 def test_no_other_module_names_a_private_part_of_these_libraries_or_of_torch():

@@ -82,6 +82,8 @@ def check_untouched(modules: Iterable[tuple[str, torch.nn.Module]]) -> None:
     for name, module in modules:
         if module.training:
             raise NotFused(f"{name} is in training mode, which model.eval() ends")
+        if private.is_sharded(module):
+            raise NotFused(f"{name} is sharded by FSDP")
         if "forward" in vars(module):
             is_placed = private.device_hook(module)
             raise NotFused(f"{name} is " + ("dispatched by accelerate" if is_placed else "patched"))

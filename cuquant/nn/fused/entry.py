@@ -25,8 +25,8 @@ from cuquant.nn.fused.generation import Generation, Request
 from cuquant.nn.fused.sequences import with_new_tokens
 from cuquant.nn.fused.session import Session
 from cuquant.nn.fused.state import State
+from cuquant.nn.packed import FAST_PATH
 
-ATTRIBUTE = "cuquant_fast_path"  # of the decoder
 _CACHE_NAMES = ("cache", "past_key_values")
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _PLACING = ("attention_mask", "position_ids", "use_cache", *_CACHE_NAMES)
@@ -44,6 +44,9 @@ class FastPath:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FastPath, (self.decoder_class, self.cache_format)
+
+    def forget_weights(self) -> None:
+        self.state = State()
 
     def refuse(self, reason: NotFused, uses_cache: bool) -> None:
         self.last_refusal = str(reason)
@@ -78,9 +81,9 @@ def _decoders(model: torch.nn.Module) -> list[torch.nn.Module]:
 def configure(model: torch.nn.Module, cache_format: str | None, fused: bool) -> None:
     """A model that is packed in several calls keeps the cache format of an earlier one."""
     for decoder in _decoders(model):
-        earlier = getattr(vars(decoder).pop(ATTRIBUTE, None), "cache_format", None)
+        earlier = getattr(vars(decoder).pop(FAST_PATH, None), "cache_format", None)
         if fused:
-            setattr(decoder, ATTRIBUTE, FastPath(type(decoder), cache_format or earlier))
+            setattr(decoder, FAST_PATH, FastPath(type(decoder), cache_format or earlier))
 
 
 def report(model: torch.nn.Module) -> list[str]:
@@ -89,7 +92,7 @@ def report(model: torch.nn.Module) -> list[str]:
     module = next(iter(_decoders(model)), decoder_of(model))
     try:
         coverage.architecture_of(module)
-        if (path := getattr(module, ATTRIBUTE, None)) is None:
+        if (path := getattr(module, FAST_PATH, None)) is None:
             raise NotFused("fused=False, or cuquant has not packed this model")
         with torch.no_grad():
             decoder = path.state.decoder(module)
@@ -110,8 +113,8 @@ def report(model: torch.nn.Module) -> list[str]:
 
 def _move(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     """The old weights, and any idle cache, must not outlive a move to another device."""
-    if path := vars(module).get(ATTRIBUTE):
-        path.state = State()
+    if path := vars(module).get(FAST_PATH):
+        path.forget_weights()
     return original(module, *args, **kwargs)
 
 
@@ -146,7 +149,7 @@ def _check_own(cache: Any, path: FastPath, module: Any) -> None:
 
 
 def _forward(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-    path = getattr(module, ATTRIBUTE, None)
+    path = getattr(module, FAST_PATH, None)
     if path is None:
         return original(module, *args, **kwargs)
     use_cache = kwargs.get("use_cache")
@@ -220,7 +223,7 @@ def _turns(decoder: Decoder, tables: Any, shifts: torch.Tensor) -> list[torch.Te
 
 def _sample(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     module = decoder_of(model)
-    path = getattr(module, ATTRIBUTE, None)
+    path = getattr(module, FAST_PATH, None)
     if path is None:
         return original(model, *args, **kwargs)
     try:
