@@ -19,7 +19,12 @@ FOLDER = Path(tempfile.gettempdir()) / f"cuquant-ptx-{os.getuid()}"
 
 def load_as_ptx(kernel, architecture):
     """As CudaGpu's own `build`. Files are kept, so that parallel workers share the work."""
-    options = [*compile_options(kernel, architecture), "-ftz=true", f"-arch=compute_{architecture}"]
+    options = [
+        *compile_options(kernel, architecture),
+        "-ftz=true",
+        "-default-device",
+        f"-arch=compute_{architecture}",
+    ]
     path = FOLDER / f"{hashlib.sha256(repr((kernel, options)).encode()).hexdigest()}.ptx"
     if not path.exists():
         FOLDER.mkdir(exist_ok=True)
