@@ -15,6 +15,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "mxfp4": {"format": "mxfp4"},
     "nvfp4": {"format": "nvfp4"},
     "int4": {"format": "int4", "symmetric": False},
+    "int4 symmetric": {"format": "int4"},
     "int4 by 32": {"format": "int4", "symmetric": False, "block": 32},
     "nf4": {"format": "nf4"},
     "fp8 rows": {"format": "fp8_e4m3", "block": "row"},

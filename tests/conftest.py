@@ -88,3 +88,4 @@ any_kernels = _backend_fixture("simulator", "gpu", "small-simulator", "small-gpu
 gpu = _backend_fixture("gpu")
 any_gpu = _backend_fixture("gpu", "small-gpu")
 quick_backend = _backend_fixture("reference", "gpu")
+turing = _backend_fixture("turing-simulator", "turing-gpu")

@@ -109,6 +109,7 @@ def attention(array):
         ("int8", 1, 50, 128),
         ("int4-zeros", 3, 1500, 96),
         ("plain", 1, 9001, 64),
+        ("int8", 1, 70001, 128),  # long enough for eight warps
         ("fp8", 7, 700, 32),
         ("plain", 70, 333, 128),
         ("int4", 70, 70, 64),

@@ -1,5 +1,6 @@
 """linear, with bias."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -56,7 +57,9 @@ PLAIN_TARGETS = {SMALL: 13.5, WIDE: 42}  # for up to 16 tokens
 PLAIN_TOKENS = (1, 8, 16, 64, 256, 1024, 4096)
 GATE_UP, HEAD = (28672, 4096), (128256, 4096)
 SPACED_WEIGHTS = ("mxfp4", "nvfp4", "int4", "nf4", "fp8 rows")
-PORTABLE_TOKENS = (1, 16, 32, 63, 256)
+PORTABLE_TOKENS = (1, 16, 32, 64, 256, 4096)
+PORTABLE_SHAPES = (SMALL, WIDE, WIDE[::-1])
+PORTABLE_WEIGHTS = ("int4", "mxfp4", "nvfp4", "nf4", "q4_k", "fp8 rows", "int8 rows")
 INVARIANT_WEIGHTS = ("mxfp4", "fp8 rows")
 # These are held to within 15% of a neighbour above.
 OTHER_WEIGHTS = ("int4 by 32", "mxfp8", "fp8 tensor")
@@ -194,11 +197,11 @@ def gguf_cases() -> Iterator[Case]:
 
 
 def portable_cases() -> Iterator[Case]:
-    """For the path of other GPUs, beside what users could do without it."""
-    peers = {"dequantize then cuBLAS": eager(gemm.expand_then_cublas)}
-    for name in (*TARGETS, "mxfp8"):
-        for tokens in PORTABLE_TOKENS:
-            case = product(name, tokens, SMALL)
+    """For the path of other GPUs. Marlin is the fastest kernel that those have."""
+    for name in ("int4 symmetric", *PORTABLE_WEIGHTS):
+        peers = {"Marlin": Peer(gemm.marlin)} if name == "int4 symmetric" else {}
+        for shape, tokens in itertools.product(PORTABLE_SHAPES, PORTABLE_TOKENS):
+            case = product(name, tokens, shape)
             yield replace(case, name=f"portable {case.name}", peers=peers)
 
 

@@ -56,6 +56,22 @@ def _torch_int4(x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], An
     return lambda: (torch._weight_int4pack_mm(x, packed, weight.block, both), bias)
 
 
+def marlin(x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
+    """vLLM's build, for symmetric int4, which is its fastest."""
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.quantization.utils import marlin_utils as utils
+    from vllm.scalar_type import scalar_types
+
+    (n, k), nothing = weight.shape, utils.marlin_make_empty_g_idx(x.device)
+    words = weight.data.view(nothing.dtype).T.contiguous()
+    packed = ops.gptq_marlin_repack(words, nothing, k, n, 4)
+    scales = utils.marlin_permute_scales(weight.scales.T.contiguous(), k, n, weight.block)
+    workspace = utils.marlin_make_workspace_new(x.device)
+    operands = x, packed, scales, nothing, nothing, nothing, workspace, scalar_types.uint4b8, n, k
+    permuted_bias = utils.marlin_permute_bias(bias)
+    return partial(utils.apply_gptq_marlin_linear, *operands, True, bias=permuted_bias)
+
+
 # Those that have one format.
 OWN_PEERS = {
     "nf4": {"bitsandbytes": Peer(_bitsandbytes)},

@@ -1,4 +1,4 @@
-"""A bfloat16 cuBLAS GEMM for the demo to be timed against.
+"""A 16-bit cuBLAS GEMM for the demo to be timed against.
 
 CuPy refuses cuBLAS calls while a graph is captured, so this calls the library that CuPy installs.
 """
@@ -9,11 +9,11 @@ from typing import Any
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from cuquant.core.arrays import BFLOAT16, Array
+from cuquant.core.arrays import BFLOAT16, FLOAT16, Array
 from cuquant.cuda.runtime.launcher import cupy
 
 AS_IS, TRANSPOSED = 0, 1  # cublasOperation_t
-BFLOAT16_VALUES = 14  # CUDA_R_16BF
+VALUE_TYPES = {BFLOAT16: 14, FLOAT16: 2}  # CUDA_R_16BF and CUDA_R_16F
 FLOAT32_ACCUMULATORS = 68  # CUBLAS_COMPUTE_32F
 DEFAULT_ALGORITHM = -1
 WORKSPACE_BYTES = 32 << 20  # without its own, a captured call allocates on every replay
@@ -33,9 +33,9 @@ class Cublas:
         self._call("cublasDestroy_v2")
 
     def linear(self, x: Array, weight: Array) -> Array:
-        """``x @ weight.T`` of dense bfloat16 matrices, on CuPy's current stream."""
+        """``x @ weight.T`` of dense 16-bit matrices, on CuPy's current stream."""
         (m, k), n = x.shape, len(weight)
-        y = cupy.empty((m, n), BFLOAT16)
+        y = cupy.empty((m, n), x.dtype)
         self._call("cublasSetStream_v2", c_void_p(cupy.cuda.get_current_stream().ptr))
         self._call(
             "cublasSetWorkspace_v2", c_void_p(self._workspace.ptr), c_size_t(WORKSPACE_BYTES)
@@ -60,4 +60,4 @@ class Cublas:
 
 
 def _matrix(array: Array) -> tuple[c_void_p, int, int]:
-    return c_void_p(array.data.ptr), BFLOAT16_VALUES, array.shape[1]
+    return c_void_p(array.data.ptr), VALUE_TYPES[array.dtype], array.shape[1]

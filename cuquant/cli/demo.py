@@ -13,8 +13,9 @@ from cuquant.checkpoints.convert.choice import choose
 from cuquant.cli import text
 from cuquant.cli.devices import Gpu, find_gpu
 from cuquant.core import checks
-from cuquant.core.arrays import BFLOAT16, FLOAT32, FLOAT64, Array, ceil_div
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, ceil_div
 from cuquant.core.formats import TARGET_FORMATS
+from cuquant.cuda.runtime.plan import TURING
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
@@ -49,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
         shape = GPT_OSS_LAYER if isinstance(gpu, Gpu) else SMALL_LAYER
         name = "seeded normal weights"
         weight = (0.02 * random.standard_normal(shape, np.float32)).astype(BFLOAT16)
-    x = random.standard_normal((1, weight.shape[1]), np.float32).astype(BFLOAT16)
+    dtype = FLOAT16 if isinstance(gpu, Gpu) and gpu.planned_for == TURING else BFLOAT16
+    x = random.standard_normal((1, weight.shape[1]), np.float32).astype(dtype)
 
     text.field("Layer", f"{name}, {weight.shape[0]} x {weight.shape[1]}, one token")
     if isinstance(gpu, Gpu):
@@ -150,7 +152,7 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
         text.field("bf16 cuBLAS", "not timed: it is not installed (CuPy's ctk extra has it)")
         return
     with closing(cublas):
-        dense = cq.dequantize(q, BFLOAT16)
+        dense = cq.dequantize(q, x.dtype)
         if not _relative_error(cublas.linear(x, dense).get(), y) <= TOLERANCE:
             raise ValueError("cuBLAS gives another result for the same weights")
         theirs = timing.microseconds(

@@ -7,7 +7,7 @@ import torch
 
 from cuquant.vllm import compat, fusion, methods
 
-OLDEST_ARCHITECTURE = 80
+OLDEST_ARCHITECTURE = 80  # sm_75 has no bfloat16, and no 8-bit inputs
 
 
 class _Extension:

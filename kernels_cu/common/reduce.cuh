@@ -6,12 +6,15 @@
 // Reduces over every kLanes adjacent lanes of a warp.
 template <int kLanes>
 DEVICE u32 lanes_max(u32 value) {
+  constexpr bool kHasInstruction = kLanes == kWarp && !CQ_TURING;
 #if !CQ_TURING
-  if (kLanes == kWarp) return __reduce_max_sync(kAllLanes, value);
+  if constexpr (kHasInstruction) value = __reduce_max_sync(kAllLanes, value);
 #endif
+  if constexpr (!kHasInstruction) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
   }
   return value;
 }

@@ -14,6 +14,7 @@ from cuquant.core.formats import E2M1
 from cuquant.cuda.gemm import choice
 from cuquant.cuda.gemm.problem import Problem, WeightKind
 from cuquant.cuda.gemm.tilings import GemvTiling
+from cuquant.cuda.runtime.plan import TURING
 from tests.support.gemm import (
     COMMON_WEIGHTS,
     WEIGHTS,
@@ -151,7 +152,8 @@ def test_a_token_s_result_does_not_depend_on_its_place(any_kernels):
 
 def planned(device, tokens, rows, k, transpose=False, name="mxfp4"):
     array = Planner(device)
-    x = array((tokens, rows if transpose else k), BFLOAT16)
+    dtype = FLOAT16 if device.architecture == TURING else BFLOAT16
+    x = array((tokens, rows if transpose else k), dtype)
     cq.linear(x, sketched_weight(array, name, rows, k), transpose=transpose)
     return array
 
@@ -188,12 +190,16 @@ def test_clusters_stay_within_the_device_s_limit(largest):
 @pytest.mark.parametrize("device", [*DEVICES.values(), SMALL_GPU], ids=case_id)
 @pytest.mark.parametrize("transpose", [False, True])
 def test_a_gemm_is_one_launch_with_no_scratch_memory(device, transpose):
-    """The planner checks each launch against the device's limits."""
+    """But for split-K without clusters. The planner checks launches against the device's limits."""
     for tokens in (1, 8, 9, 33, 100, 700, 16384, 2**24):
         shapes = [(32, 32), (4096, 4096), (201088, 2880), (64, 2**17)]
         for name, shape in zip(WEIGHTS, 5 * shapes, strict=False):
             array = planned(device, tokens, *shape, transpose, name)
-            assert (len(array.launches), array.scratch_bytes) == (1, 0)
+            gemm = array.launches[0]
+            if not device.has_clusters and gemm.kernel.name.startswith("gemm") and gemm.grid[0] > 1:
+                assert len(array.launches) == 2 and array.scratch_bytes <= 2**17 * device.sms
+            else:
+                assert (len(array.launches), array.scratch_bytes) == (1, 0)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 4096])

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import peft
 import tokenizers
 import torch
@@ -28,13 +29,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import cuquant as cq
-from cuquant.core.formats import FORMATS
+from cuquant.core.formats import K_BLOCK, TARGET_FORMATS
 from cuquant.nn import describe, from_pretrained, quantize_model
 from cuquant.nn.packed import PackedModule
 from examples import fine_tune
 from tests.nn.models import IDS, assert_near, logits, tiny
+from tests.support.k_quants import K_QUANTS, random_k_quant
 
-QUANTIZERS = {name: cq.Quantizer(name) for name in FORMATS} | {
+QUANTIZERS = {name: cq.Quantizer(name) for name in TARGET_FORMATS} | {
+    "q5_k": "q5_k",  # which stands for the formats that only GGUF files bring
     "int4 with zero points": cq.Quantizer("int4", block=32, symmetric=False),
     "fp8 in tiles": cq.Quantizer("fp8_e4m3", block=(128, 128)),  # fewer rows of scales than ranks
 }
@@ -54,10 +57,22 @@ def process_group(device, folder, rank=0, ranks=1):
 
 def packed(family, quantizer, device, **options):
     """Packed from float32, so that int4 has scales that a cast would round."""
+    if quantizer in K_QUANTS:
+        model = packed(family, cq.Quantizer("int4", block=K_BLOCK), "cpu", **options)
+        return with_k_quants(model, quantizer).to(device)
     width = max(64, quantizer.block if isinstance(quantizer.block, int) else 0)
     sizes = {"hidden_size": width, "intermediate_size": width, "head_dim": width // 2}
     model = tiny(family, torch.float32, attn_implementation="eager", **sizes).to(device)
     return quantize_model(model, quantizer, **options).bfloat16()
+
+
+def with_k_quants(model, format):
+    rng = np.random.default_rng(0)
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            for prefix, weight in zip(module.prefixes, module.weights, strict=True):
+                module._register_weight(prefix, random_k_quant(rng, format, weight.shape))
+    return model
 
 
 def adapted(model):

@@ -11,7 +11,7 @@ from cuquant.core.arrays import UINT8, VECTOR_BYTES
 from cuquant.interop import gpu_kind
 from cuquant.interop.numpy_arrays import layout_of
 from tests.simulator import SIMULATED, SimulatedArray, allocate
-from tests.support.sketch import H100, SMALL_GPU
+from tests.support.sketch import DEVICES, H100, SMALL_GPU
 
 NAN_BYTE = 0xFF  # as a value and as a scale, so that reads between the elements of a view show
 
@@ -129,4 +129,6 @@ BACKENDS = {
     # An sm_80 with 20 multiprocessors and 99 KiB of shared memory: every portable path.
     "small-simulator": Simulator(SMALL_GPU),
     "small-gpu": Gpu(SMALL_GPU),
+    "turing-simulator": Simulator(DEVICES[75]),
+    "turing-gpu": Gpu(DEVICES[75]),
 }

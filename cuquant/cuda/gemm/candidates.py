@@ -61,7 +61,7 @@ PORTABLE_FORWARD = (
     GemmTiling(block_m=64, consumers=1, ctas_per_sm=2),
     GemmTiling(block_m=64, consumers=2),
     GemmTiling(block_m=64, consumers=2, mma_tiles=2, reorders_x=True),
-    GemmTiling(block_m=128, consumers=2, mma_tiles=2, steps=2),
+    GemmTiling(block_m=128, consumers=2, mma_tiles=2),
 )
 # For x W, where a warp takes one 16-byte chunk of each row of W. The key is the number of
 # 16-channel MMA tiles that a chunk fills: 2 for 4-bit weights, and 1 for 8-bit ones.
@@ -116,7 +116,7 @@ def candidates(device: Device, problem: Problem) -> list[GemmTiling]:
         table = HOPPER_FORWARD + (HOPPER_SWAPPED if _can_swap(problem) else ())
     else:
         table = PORTABLE_FORWARD
-    fitting = (tiling for tiling in table if _fits_in_registers(is_hopper, problem, tiling))
+    fitting = (tiling for tiling in table if _fits_in_registers(device, problem, tiling))
     adapted = dict.fromkeys(_adapted(device, problem, tiling) for tiling in fitting)
     return [tiling for tiling in adapted if tiling.stages >= _FEWEST_STAGES]
 
@@ -128,23 +128,24 @@ def _can_swap(problem: Problem) -> bool:
     return bool(problem.inputs) and not weight.converts_to_e4m3 and shares_scales
 
 
-def _fits_in_registers(is_hopper: bool, problem: Problem, tiling: GemmTiling) -> bool:
+def _fits_in_registers(device: Device, problem: Problem, tiling: GemmTiling) -> bool:
     """Rules out the kernels that ptxas spills in. A large tile's accumulators leave little room."""
-    weight, inputs = problem.weight, problem.inputs
+    weight, inputs, is_hopper = problem.weight, problem.inputs, device.architecture == HOPPER
     if tiling.swapped:
         return True
     if inputs:  # these also hold partial sums, and the scales that promote them
-        if tiling.consumers >= 3 or (not is_hopper and problem.experts is None):
-            return tiling.block_m <= 64
         if inputs.has_groups and problem.experts is not None:
-            return tiling.block_m <= (128 if is_hopper else 32)
+            if tiling.block_m > (128 if is_hopper else 32):
+                return False
+        if tiling.consumers >= 3 or not is_hopper:
+            return tiling.block_m <= 64
         # mxfp4's row scales are folded into its E4M3 values.
         has_two_scales = inputs.has_groups and weight.has_row_scales and weight.element is not E2M1
         return tiling.block_m <= 192 or not has_two_scales
     if not is_hopper and tiling.mma_tiles == 2 and weight.element is NF4:
         return tiling.block_m < (128 if problem.experts is None else 64)  # it decodes in registers
     if not is_hopper and tiling.block_m == 128 and problem.experts is not None:
-        return weight.is_sub_byte
+        return not weight.is_sub_byte or device.architecture < HOPPER
     # The TF32 fallback (mma/tf32.cuh), for scales outside the 16-bit type's range, needs the most
     # registers under batch invariance, and with float scales in float16.
     has_float_scales = weight.span and weight.scale_bytes > 1

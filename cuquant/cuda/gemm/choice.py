@@ -18,6 +18,7 @@ from cuquant.cuda.runtime.plan import TURING, Device
 
 MAX_UNSORTED_ASSIGNMENTS = 128  # UnsortedAssignments::kMax in experts/buckets.cuh
 MAX_KERNELS = 10  # for one weight matrix, over all batch sizes
+_SPARSE_PENALTY = 1.5  # for a tiling that leaves over a third of the SMs idle
 _SAMPLED_M = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 
 
@@ -68,11 +69,11 @@ def _gemv_tilings(device: Device, problem: Problem) -> Iterator[GemvTiling]:
         yield from _plain_gemv_tilings(problem, tiles)
         return
     if weight.is_k_quant and (weight.decoder.high_bits or block_m == 16):
-        yield from _k_quant_gemv_tilings(max(block_m, 8), tiles)
+        yield from _k_quant_gemv_tilings(device, max(block_m, 8), tiles)
         return
     # Every CTA reads all of x. With 16 tokens and a long K, that costs more than split-K does in
     # the GEMM kernel.
-    is_x_too_large = block_m == 16 and problem.k > 8192
+    is_x_too_large = block_m == 16 and problem.k > (16384 if is_sub_byte and tiles == 2 else 8192)
     if tiles <= 3 and block_m >= 8 and not is_x_too_large and device.architecture != TURING:
         warps = 16 if tiles <= (1 if is_sub_byte else 2) else 12
         yield tiling(warps=warps, mma_tiles=tiles, ctas_per_sm=1, staged=True)
@@ -125,18 +126,20 @@ def _portable_gemv_tilings(
             ctas_per_sm=2,
             staged=is_staged,
         )
-    elif block_m >= 16:
-        for warps in (8, 6, 4) if block_m == 16 else (8, 6):
+    elif block_m == 16 or (block_m == 32 and tiles > 1):
+        for warps in (16, 8, 4) if tiles == 1 else (8, 4):
             yield tiling(warps=warps, mma_tiles=tiles, ctas_per_sm=1, staged=True)
 
 
-def _k_quant_gemv_tilings(block_m: int, tiles: int) -> Iterator[GemvTiling]:
+def _k_quant_gemv_tilings(device: Device, block_m: int, tiles: int) -> Iterator[GemvTiling]:
     """High bits and headers take the registers that x would be loaded into, so x is staged."""
     tiling = partial(GemvTiling, block_m=block_m, staged=True)
     if tiles <= 2:
         yield tiling(warps=16 if block_m == 8 else 12, mma_tiles=tiles, ctas_per_sm=1)
     elif block_m == 8:
         yield tiling(warps=8 if tiles <= 4 else 4, mma_tiles=2, ctas_per_sm=2 if tiles <= 4 else 4)
+    elif device.architecture != HOPPER:
+        return  # four MMA tiles would spill
     elif tiles <= 4:
         yield tiling(warps=8, mma_tiles=tiles, ctas_per_sm=1)
     elif tiles <= 16:
@@ -190,10 +193,15 @@ def _moe_gemv(device: Device, problem: Problem, experts: int) -> GemvTiling | No
 
 def _best_split(device: Device, problem: Problem, tiling: GemmTiling) -> tuple[float, GemmTiling]:
     """The estimated time of `tiling` with its best split-K, and that tiling."""
-    splits = with_split_k(device, problem, tiling)
-    return min(
-        (cost.estimate(device, problem, split, cost.rates_of(device)), split) for split in splits
-    )
+
+    def time_of(split: GemmTiling) -> float:
+        # The rates were fitted on a Hopper card. Where they are only a guess, filling the GPU is
+        # the safer choice.
+        is_sparse = 3 * split.tile_count(problem) * split.split_k < 2 * device.sms
+        penalty = _SPARSE_PENALTY if is_sparse and device.architecture != HOPPER else 1
+        return penalty * cost.estimate(device, problem, split, cost.rates_of(device))
+
+    return min((time_of(split), split) for split in with_split_k(device, problem, tiling))
 
 
 @lru_cache(maxsize=256)

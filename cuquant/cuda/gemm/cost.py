@@ -47,7 +47,29 @@ class Rates(NamedTuple):
 
 FITTED = Rates()
 # For the mma.sync path, as timed on a Hopper card. Elsewhere they only have to rank the tilings.
-PORTABLE = Rates(mma=1.2)
+PORTABLE = Rates(
+    mma=1.24,
+    decoding=12.1,
+    reordering=0.000577,
+    scale=6.79e-05,
+    x_fragments=0.719,
+    latency=32.6,
+    decoding_latency=4.88,
+    token_latency=0.27,
+    a8_mma=0.349,
+    a8_latency=22.7,
+    a8_token_latency=0.241,
+    a8_group_scales=0.105,
+    swapped_mma=0.345,
+    mma_power=0.839,
+    decoding_power=0.00265,
+    weight_megabyte=350.0,
+    cached_weight_megabyte=135.0,
+    cached_x_megabyte=104.0,
+    tile=4790.0,
+    split_k=1920.0,
+    split_k_value=0.0983,
+)
 
 
 def rates_of(device: Device) -> Rates:

@@ -101,7 +101,7 @@ class GemmTiling:
 
     def has_producer(self, device: Device) -> bool:
         """kHasProducer in gemm/config.cuh."""
-        return device.architecture == HOPPER or self.block_m * self.mma_tiles < 256
+        return device.architecture == HOPPER or self.block_m < 128
 
     def weight_tile(self, transpose: bool) -> tuple[int, int]:
         """The rows and columns of W in one stage, as W is stored."""

@@ -138,7 +138,13 @@ def _saved_class(config: Any) -> Any:
 
 
 def _choose_dtype(requested: Any, config: Any, checkpoint: Checkpoint) -> torch.dtype:
-    """As transformers does: the config's, or else that of the first tensor of values."""
+    """As transformers does: the config's, or else that of the first tensor of values.
+
+    An sm_75 GPU multiplies only float16, so that is the default there.
+    """
+    is_turing = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+    if is_turing and requested in (None, "auto"):
+        return torch.float16
     plain = [entry.first for entry in checkpoint.entries.values() if not entry.layout]
     stored: list[Any] = [tensor.dtype for tensor in plain]
     first = next((TORCH_DTYPES[each] for each in stored if each in VALUE_DTYPES), torch.bfloat16)

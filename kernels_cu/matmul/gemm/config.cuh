@@ -74,8 +74,8 @@ struct GemmConfig {
 
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   // Only sm_90 can move registers from the producer to the consumers. Elsewhere a producer would
-  // leave too few for the largest tile, so its consumers take turns to load: see k_loop.cuh.
-  static constexpr bool kHasProducer = kHopper || kBlockM * kMmaTilesN < 256;
+  // leave too few for the largest tiles, so their consumers take turns to load: see k_loop.cuh.
+  static constexpr bool kHasProducer = kHopper || kBlockM < 128;
   static constexpr int kThreads = (kConsumers + kHasProducer) * kWarpgroupThreads;
   static constexpr int kLaneChannels = 2 * kMmaTilesN;  // consecutive channels that a lane holds
   static constexpr int kBlockN =

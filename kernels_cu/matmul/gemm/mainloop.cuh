@@ -76,6 +76,7 @@ struct Mainloop {
     } else {
 #pragma unroll
       for (int m_tile = 0; m_tile < kActiveM / 8; ++m_tile) {
+        if (m_tile == 8) __syncwarp();  // or ptxas loads all 128 tokens at once, and spills
         const Words<4> x = load_tokens(stage.x[first_step / 2], first_step % 2, m_tile);
 #pragma unroll
         for (int n_tile = 0; n_tile < C::kMmaTilesN; ++n_tile) {

@@ -42,8 +42,8 @@ struct Producer {
   static constexpr int kPrefetchedKBlocks =
       C::kReadMode == kSwapped && C::kBlockM <= 128 && C::kCtasPerSm == 1 ? 6 : 1;
 
-  // On sm_75 each copy in flight takes four registers.
-  static constexpr int kCopyUnroll = CQ_TURING ? 8 : 32;
+  // An unrolled copy takes registers: for its address, and on sm_75 for its bytes.
+  static constexpr int kCopyUnroll = CQ_TURING || !C::kHasProducer ? 8 : 32;
 
   const Operands<Input, W>& operands;
   const GemmShape& shape;
