@@ -216,3 +216,10 @@ def test_a_local_scale_takes_one_kernel_and_no_memory(quantizer, interleave, bac
 def test_a_ragged_row_takes_no_scale_from_the_next(backend, width):
     x = backend.put(np.float32([[1] * 2 * width, [100] * 2 * width]))
     assert host(cq.swiglu(x, interleave=1, quantize="mxfp4").scales).tolist() == [[124], [138]]
+
+
+@pytest.mark.parametrize("width", [4097, 6665, 8191])
+def test_one_scale_over_a_row_too_long_for_one_cta(any_kernels, width):
+    """Without clusters, ragged gated values outgrow a CTA sooner than others do."""
+    x = any_kernels.put(np.random.default_rng(0).normal(size=(1, 2 * width)).astype(BFLOAT16))
+    assert_same_parts(cq.reglu(x, quantize="int8").get(), cq.quantize(cq.reglu(x), "int8").get())

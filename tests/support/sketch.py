@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from cuquant.core.arrays import Spec
+from cuquant.cuda.elementwise import drivers
 from cuquant.cuda.runtime.plan import WARP, Device
 from cuquant.interop.gpu_kind import GpuKind
 from cuquant.interop.registry import KINDS
@@ -27,6 +28,8 @@ def check_limits(device, launch):
     name = launch.kernel.name
     assert launch.grid[0] < 2**31 and max(launch.grid[1:]) < 2**16, f"the grid of {name}"
     assert prod(launch.block) <= 1024, f"the block of {name}"
+    if name.startswith("rows<"):
+        assert prod(launch.block) <= drivers.MAX_THREADS, f"the launch bounds of {name}"
     assert launch.block[0] % WARP == 0, f"lane_index() is wrong in the block of {name}"
     assert launch.shared_bytes <= device.shared_bytes, f"the shared memory of {name}"
     assert launch.cluster <= device.largest_cluster, f"the cluster of {name}"

@@ -128,7 +128,8 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
         return drivers.rows(plan, source, sinks.sink(plan, target, on_chip), by_index=by_index)
     if widest == "tensor" and flat and source.flat and 0 < source.spec.size <= ONE_BLOCK_VALUES:
         one_row = replace(source, spec=Spec((source.spec.size,), source.spec.dtype))
-        return drivers.rows(plan, one_row, sinks.sink(plan, target, on_chip), by_index=by_index)
+        if source.spec.size <= drivers.longest_held_row(plan.device, one_row, by_index):
+            return drivers.rows(plan, one_row, sinks.sink(plan, target, on_chip), by_index=by_index)
 
     sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, groups))
     lanes = block // VECTOR if isinstance(block, int) else 1

@@ -134,18 +134,19 @@ def _fits_in_registers(device: Device, problem: Problem, tiling: GemmTiling) -> 
     if tiling.swapped:
         return True
     if inputs:  # these also hold partial sums, and the scales that promote them
-        if inputs.has_groups and problem.experts is not None:
-            if tiling.block_m > (128 if is_hopper else 32):
-                return False
+        has_routed_groups = inputs.has_groups and problem.experts is not None
         if tiling.consumers >= 3 or not is_hopper:
-            return tiling.block_m <= 64
+            return tiling.block_m <= (32 if has_routed_groups and not is_hopper else 64)
+        if has_routed_groups:
+            return tiling.block_m <= 128
         # mxfp4's row scales are folded into its E4M3 values.
         has_two_scales = inputs.has_groups and weight.has_row_scales and weight.element is not E2M1
         return tiling.block_m <= 192 or not has_two_scales
-    if not is_hopper and tiling.mma_tiles == 2 and weight.element is NF4:
-        return tiling.block_m < (128 if problem.experts is None else 64)  # it decodes in registers
-    if not is_hopper and tiling.block_m == 128 and problem.experts is not None:
-        return not weight.is_sub_byte or device.architecture < HOPPER
+    if not is_hopper and tiling.mma_tiles == 2 and tiling.block_m >= 64:
+        if weight.element is NF4:  # whose table is in registers there
+            return tiling.block_m == 64
+        is_tight = problem.invariant or device.architecture > HOPPER
+        return tiling.block_m == 64 or not (is_tight and weight.is_sub_byte)
     # The TF32 fallback (mma/tf32.cuh), for scales outside the 16-bit type's range, needs the most
     # registers under batch invariance, and with float scales in float16.
     has_float_scales = weight.span and weight.scale_bytes > 1
@@ -170,6 +171,10 @@ def _adapted(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling
             # Invariance rules out split-K, so a small batch has fewer CTAs than the GPU has SMs.
             # Each is then bound by latency, and is faster with long K blocks.
             tiling = replace(tiling, steps=8, ctas_per_sm=1)
+    if problem.weight.element is NF4 and device.architecture != HOPPER and tiling.block_m >= 64:
+        tiling = replace(
+            tiling, steps=2 if tiling.mma_tiles == 2 else tiling.steps, reorders_x=False
+        )
     # Only Hopper has enough shared memory for NF4's lookup table. Lookups in it gain nothing from a
     # reordered x.
     has_room_for_table = device.architecture == HOPPER and tiling.ctas_per_sm <= 2

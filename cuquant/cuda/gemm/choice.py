@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from math import log, sqrt
 
-from cuquant.core.arrays import BFLOAT16, ceil_div, next_power_of_two, round_up
+from cuquant.core.arrays import BFLOAT16, FLOAT16, ceil_div, next_power_of_two, round_up
 from cuquant.cuda.gemm import cost
 from cuquant.cuda.gemm.candidates import candidates, with_split_k
 from cuquant.cuda.gemm.problem import Problem
@@ -37,9 +37,22 @@ def _first_that_fits(
 
     NF4 decodes faster with its lookup table in shared memory, so that variant is tried first.
     """
+    if device.architecture != HOPPER:
+        tilings = (_with_more_registers(problem, tiling) for tiling in tilings)
     tables = (True, False) if problem.weight.decoder.shared_table_instructions else (False,)
     variants = (replace(tiling, shared_table=table) for tiling in tilings for table in tables)
     return next((tiling for tiling in variants if tiling.fits(device, problem)), None)
+
+
+def _with_more_registers(problem: Problem, tiling: GemvTiling) -> GemvTiling:
+    """GEMV tilings are tuned to Hopper's compiler. For other GPUs, some weights would spill."""
+    weight = problem.weight
+    if weight.span == 16 and (weight.has_zero_points or weight.scale_bytes > 1):
+        tiling = replace(tiling, mma_tiles=1)
+    has_fallback = problem.dtype == FLOAT16 and weight.span and weight.scale_bytes > 1
+    if has_fallback and tiling.ctas_per_sm > 3:
+        tiling = replace(tiling, ctas_per_sm=tiling.ctas_per_sm * 3 // 4)
+    return tiling
 
 
 def _gemv(device: Device, problem: Problem) -> GemvTiling | None:
