@@ -94,7 +94,8 @@ struct Consumer {
         return;
       }
     }
-    const auto store_tile = [&](const auto& target, int first_row, int pitch) {
+    // `pitch` is read at each store. Widened only once, it would make their multiplications 64-bit.
+    const auto store_tile = [&](const auto& target, int first_row, const int& pitch) {
       // Computed here, or the compiler would keep every token's index live through the main loop.
       const int first_token = kept_in_register(lane_token(0));
 #pragma unroll
