@@ -88,7 +88,7 @@ JOBS = [
     Job(model, weights, kernels)
     for model, weights, stock in [
         (LLAMA, "int4", [DEFAULT, "humming"]),
-        (LLAMA, "nvfp4", ["humming"]),
+        (LLAMA, "nvfp4", [DEFAULT, "humming"]),
         (LLAMA, "fp8", [DEFAULT]),
         (GPT_OSS, "mxfp4", [DEFAULT, "humming"]),
         (QWEN, "int4", [DEFAULT]),

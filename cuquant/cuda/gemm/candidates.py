@@ -142,11 +142,9 @@ def _fits_in_registers(device: Device, problem: Problem, tiling: GemmTiling) -> 
         # mxfp4's row scales are folded into its E4M3 values.
         has_two_scales = inputs.has_groups and weight.has_row_scales and weight.element is not E2M1
         return tiling.block_m <= 192 or not has_two_scales
-    if not is_hopper and tiling.mma_tiles == 2 and tiling.block_m >= 64:
-        if weight.element is NF4:  # whose table is in registers there
-            return tiling.block_m == 64
-        is_tight = problem.invariant or device.architecture > HOPPER
-        return tiling.block_m == 64 or not (is_tight and weight.is_sub_byte)
+    if not is_hopper and tiling.mma_tiles == 2 and tiling.block_m == 128 and weight.is_sub_byte:
+        # Off Hopper, NF4's table is in registers. Blackwell's compiler needs a few more for all.
+        return weight.element is not NF4 and device.architecture < HOPPER and not problem.invariant
     # The TF32 fallback (mma/tf32.cuh), for scales outside the 16-bit type's range, needs the most
     # registers under batch invariance, and with float scales in float16.
     has_float_scales = weight.span and weight.scale_bytes > 1
@@ -164,6 +162,8 @@ def _adapted(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling
         # Reordering x changes the order of accumulation, so batch invariance rules it out.
         reorders_x = tiling.reorders_x and decoder.can_reorder_x and not problem.invariant
         mma_tiles = min(tiling.mma_tiles, decoder.max_mma_tiles)
+        if problem.invariant and not problem.transpose and device.architecture != HOPPER:
+            mma_tiles = 1  # its fallback would spill with two
         tiling = replace(tiling, mma_tiles=mma_tiles, reorders_x=reorders_x)
         if problem.weight.is_plain and not problem.transpose:
             tiling = replace(tiling, steps=2)  # a row of a stage has at most 128 bytes

@@ -38,20 +38,24 @@ def _first_that_fits(
     NF4 decodes faster with its lookup table in shared memory, so that variant is tried first.
     """
     if device.architecture != HOPPER:
-        tilings = (_with_more_registers(problem, tiling) for tiling in tilings)
+        tilings = (_with_more_registers(device, problem, tiling) for tiling in tilings)
     tables = (True, False) if problem.weight.decoder.shared_table_instructions else (False,)
     variants = (replace(tiling, shared_table=table) for tiling in tilings for table in tables)
     return next((tiling for tiling in variants if tiling.fits(device, problem)), None)
 
 
-def _with_more_registers(problem: Problem, tiling: GemvTiling) -> GemvTiling:
+def _with_more_registers(device: Device, problem: Problem, tiling: GemvTiling) -> GemvTiling:
     """GEMV tilings are tuned to Hopper's compiler. For other GPUs, some weights would spill."""
     weight = problem.weight
-    if weight.span == 16 and (weight.has_zero_points or weight.scale_bytes > 1):
-        tiling = replace(tiling, mma_tiles=1)
-    has_fallback = problem.dtype == FLOAT16 and weight.span and weight.scale_bytes > 1
-    if has_fallback and tiling.ctas_per_sm > 3:
-        tiling = replace(tiling, ctas_per_sm=tiling.ctas_per_sm * 3 // 4)
+    loads_many_scales = weight.has_zero_points or weight.scale_bytes > 1 or weight.has_2d_groups
+    if weight.span == 16 and loads_many_scales:
+        return replace(tiling, mma_tiles=1, ctas_per_sm=min(tiling.ctas_per_sm, 3))
+    has_fallback = problem.dtype == FLOAT16 and weight.span and not weight.is_sub_byte
+    if has_fallback or (weight.decoder.high_bits and device.architecture > HOPPER):
+        if tiling.ctas_per_sm > 3:
+            return replace(tiling, ctas_per_sm=tiling.ctas_per_sm * 3 // 4)
+        if weight.is_k_quant and tiling.warps * tiling.ctas_per_sm == 16:
+            return replace(tiling, warps=tiling.warps * 3 // 4)
     return tiling
 
 
@@ -86,7 +90,7 @@ def _gemv_tilings(device: Device, problem: Problem) -> Iterator[GemvTiling]:
         return
     # Every CTA reads all of x. With 16 tokens and a long K, that costs more than split-K does in
     # the GEMM kernel.
-    is_x_too_large = block_m == 16 and problem.k > (16384 if is_sub_byte and tiles == 2 else 8192)
+    is_x_too_large = block_m == 16 and problem.k > 8192
     if tiles <= 3 and block_m >= 8 and not is_x_too_large and device.architecture != TURING:
         warps = 16 if tiles <= (1 if is_sub_byte else 2) else 12
         yield tiling(warps=warps, mma_tiles=tiles, ctas_per_sm=1, staged=True)

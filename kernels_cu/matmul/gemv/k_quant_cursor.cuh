@@ -13,7 +13,9 @@ struct Chunk<W, true> {
 
   Words<4> low;
   High high;
-  typename Element::Scales scales;
+  // Two adjacent lanes need the same two words of the header. The even one loads the runs' bytes,
+  // and the odd one the block's scales, since an exchange costs less than a scattered load.
+  u32 header;
 
   DEVICE static int span_of(int vector) { return vector * kVector / W::kSpan; }
 
@@ -29,7 +31,10 @@ struct Chunk<W, true> {
 
   template <class Decode>
   DEVICE PairScales pair_scales() const {
-    const u32 factors = Decode::Codes::factors_of(scales);
+    const u32 other = __shfl_xor_sync(kAllLanes, header, 1);
+    const bool is_odd = lane_index() % 2;
+    const u32 factors =
+        Decode::Codes::factors_of({is_odd ? header : other, is_odd ? other >> 16 : header});
     return {factors, broadcast_half(factors, 1)};
   }
 
@@ -50,8 +55,7 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
   // Each of these is the lane's own part of block 0.
   const u8* low;
   const u8* high;
-  const u32* outer;
-  const u16* inner;
+  const u32* header;
   u32 blocks[kLaneRows];  // the index of the current block in each row, counted from block 0
 
   template <class RowOf>
@@ -63,8 +67,7 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
     if constexpr (Element::kHighWords > 0) {
       high = pointer_in_register(codes + Element::kLowBytes + run * sizeof(High));
     }
-    outer = pointer_in_register(headers);
-    inner = pointer_in_register(reinterpret_cast<const u16*>(headers + 1) + run);
+    header = pointer_in_register(headers + (run % 2 ? 0 : 1 + run / 2));
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const u32 stored_offset = weight.stored_row(min(row_of(i), range.count - 1));
@@ -82,7 +85,7 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
       if constexpr (Element::kHighWords > 0) {
         targets[i].high = *reinterpret_cast<const High*>(high + block * Element::kBlockBytes);
       }
-      targets[i].scales = {outer[block * kHeaderWords], inner[block * (2 * kHeaderWords)]};
+      targets[i].header = header[block * kHeaderWords];
     }
   }
 
