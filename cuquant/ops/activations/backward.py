@@ -38,16 +38,7 @@ def gelu_backward(
 ) -> Any:
     """The gradient of `gelu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, approximate, row_scale
-        As given to `gelu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x` or `grad`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    `approximate` is as given to `gelu`. The other parameters are those of `silu_backward`.
     """
     options = Activation(gelu_form("gelu_backward", approximate))
     return BACKWARDS["gelu_backward"](
@@ -67,16 +58,7 @@ def qgelu_backward(
 ) -> Any:
     """The gradient of `qgelu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, row_scale
-        As given to `qgelu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x` or `grad`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `silu_backward`.
     """
     options = Activation("qgelu")
     return BACKWARDS["qgelu_backward"](
@@ -98,16 +80,7 @@ def relu_backward(
 
     The derivative at 0 is 0.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, row_scale
-        As given to `relu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x` or `grad`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `silu_backward`.
     """
     options = Activation("relu")
     return BACKWARDS["relu_backward"](
@@ -127,16 +100,7 @@ def srelu_backward(
 ) -> Any:
     """The gradient of `srelu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, row_scale
-        As given to `srelu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x` or `grad`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `silu_backward`.
     """
     options = Activation("srelu")
     return BACKWARDS["srelu_backward"](
@@ -161,7 +125,7 @@ def silu_backward(
     grad : array of float32, float16 or bfloat16
         The gradient with respect to the forward result, in that result's shape.
     x, row_scale
-        As given to `silu`.
+        As given to the forward call.
     quantize, out : optional
         These apply to the gradient. `out` may be `x` or `grad`.
     return_dense, return_scale_grad : bool
@@ -186,16 +150,7 @@ def glu_backward(
 ) -> Any:
     """The gradient of `glu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, interleave, row_scale
-        As given to `glu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `swiglu_backward`.
     """
     options = gated("glu_backward", "sigmoid", interleave)
     return BACKWARDS["glu_backward"](
@@ -217,16 +172,7 @@ def geglu_backward(
 ) -> Any:
     """The gradient of `geglu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, approximate, interleave, row_scale
-        As given to `geglu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    `approximate` is as given to `geglu`. The other parameters are those of `swiglu_backward`.
     """
     options = gated("geglu_backward", gelu_form("geglu_backward", approximate), interleave)
     return BACKWARDS["geglu_backward"](
@@ -247,16 +193,7 @@ def qgeglu_backward(
 ) -> Any:
     """The gradient of `qgeglu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, interleave, row_scale
-        As given to `qgeglu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `swiglu_backward`.
     """
     options = gated("qgeglu_backward", "qgelu", interleave)
     return BACKWARDS["qgeglu_backward"](
@@ -277,16 +214,7 @@ def reglu_backward(
 ) -> Any:
     """The gradient of `reglu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, interleave, row_scale
-        As given to `reglu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `swiglu_backward`.
     """
     options = gated("reglu_backward", "relu", interleave)
     return BACKWARDS["reglu_backward"](
@@ -307,16 +235,7 @@ def sreglu_backward(
 ) -> Any:
     """The gradient of `sreglu` with respect to `x`, in the shape and dtype of `x`.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, interleave, row_scale
-        As given to `sreglu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    The parameters are those of `swiglu_backward`.
     """
     options = gated("sreglu_backward", "srelu", interleave)
     return BACKWARDS["sreglu_backward"](
@@ -342,7 +261,7 @@ def swiglu_backward(
     grad : array of float32, float16 or bfloat16
         The gradient with respect to the forward result, in that result's shape.
     x, interleave, row_scale
-        As given to `swiglu`.
+        As given to the forward call.
     quantize, out : optional
         These apply to the gradient. `out` may be `x`.
     return_dense, return_scale_grad : bool
@@ -372,16 +291,8 @@ def clamped_swiglu_backward(
 
     The gradient passes at the limits, and is 0 beyond them.
 
-    Parameters
-    ----------
-    grad : array of float32, float16 or bfloat16
-        The gradient with respect to the forward result, in that result's shape.
-    x, limit, alpha, linear_offset, interleave, row_scale
-        As given to `clamped_swiglu`.
-    quantize, out : optional
-        These apply to the gradient. `out` may be `x`.
-    return_dense, return_scale_grad : bool
-        Give a tuple that adds the unquantized gradient, then the float32 gradient of `row_scale`.
+    `limit`, `alpha` and `linear_offset` are as given to `clamped_swiglu`. The other parameters
+    are those of `swiglu_backward`.
     """
     clamp = checked_clamp("clamped_swiglu_backward", limit, alpha, linear_offset)
     options = gated("clamped_swiglu_backward", "silu", interleave, clamp)

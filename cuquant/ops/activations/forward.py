@@ -34,17 +34,8 @@ def gelu(
 ) -> Array:
     """GELU: ``x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2``.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-    approximate : bool
-        The tanh form, or if False the erf form, ``x * (1 + erf(x / sqrt(2))) / 2``.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned. It may be `x`.
+    `approximate` gives the tanh form, or if False the erf form, ``x * (1 + erf(x / sqrt(2))) / 2``.
+    The other parameters are those of `silu`.
     """
     options = Activation(gelu_form("gelu", approximate))
     return _OPS["gelu"](options, x, row_scale, quantize, out)
@@ -59,15 +50,7 @@ def qgelu(
 ) -> Array:
     """Quick GELU: ``x * sigmoid(1.702 * x)``.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned. It may be `x`.
+    The parameters are those of `silu`.
     """
     options = Activation("qgelu")
     return _OPS["qgelu"](options, x, row_scale, quantize, out)
@@ -82,15 +65,7 @@ def relu(
 ) -> Array:
     """``max(x, 0)``. NaN stays NaN.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned. It may be `x`.
+    The parameters are those of `silu`.
     """
     options = Activation("relu")
     return _OPS["relu"](options, x, row_scale, quantize, out)
@@ -105,15 +80,7 @@ def srelu(
 ) -> Array:
     """Squared ReLU: ``relu(x) ** 2``.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned. It may be `x`.
+    The parameters are those of `silu`.
     """
     options = Activation("srelu")
     return _OPS["srelu"](options, x, row_scale, quantize, out)
@@ -154,18 +121,7 @@ def glu(
 
     `torch.nn.functional.glu` activates the second half instead.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-        ``[..., 2 * width]``. The result is ``[..., width]``, in the same dtype.
-    interleave : int
-        If not 0, runs of this many columns of a and of b alternate, a first.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned.
+    The parameters are those of `swiglu`.
     """
     options = gated("glu", "sigmoid", interleave)
     return _OPS["glu"](options, x, row_scale, quantize, out)
@@ -182,20 +138,8 @@ def geglu(
 ) -> Array:
     """``gelu(a) * b``, where a is the first half of the last axis and b the second.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-        ``[..., 2 * width]``. The result is ``[..., width]``, in the same dtype.
-    approximate : bool
-        The tanh form, or if False the erf form, ``a * (1 + erf(a / sqrt(2))) / 2``.
-    interleave : int
-        If not 0, runs of this many columns of a and of b alternate, a first.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned.
+    `approximate` gives the tanh form, or if False the erf form, ``a * (1 + erf(a / sqrt(2))) / 2``.
+    The other parameters are those of `swiglu`.
     """
     options = gated("geglu", gelu_form("geglu", approximate), interleave)
     return _OPS["geglu"](options, x, row_scale, quantize, out)
@@ -211,18 +155,7 @@ def qgeglu(
 ) -> Array:
     """``qgelu(a) * b``, where a is the first half of the last axis and b the second.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-        ``[..., 2 * width]``. The result is ``[..., width]``, in the same dtype.
-    interleave : int
-        If not 0, runs of this many columns of a and of b alternate, a first.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned.
+    The parameters are those of `swiglu`.
     """
     options = gated("qgeglu", "qgelu", interleave)
     return _OPS["qgeglu"](options, x, row_scale, quantize, out)
@@ -238,18 +171,7 @@ def reglu(
 ) -> Array:
     """``relu(a) * b``, where a is the first half of the last axis and b the second.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-        ``[..., 2 * width]``. The result is ``[..., width]``, in the same dtype.
-    interleave : int
-        If not 0, runs of this many columns of a and of b alternate, a first.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned.
+    The parameters are those of `swiglu`.
     """
     options = gated("reglu", "relu", interleave)
     return _OPS["reglu"](options, x, row_scale, quantize, out)
@@ -265,18 +187,7 @@ def sreglu(
 ) -> Array:
     """``srelu(a) * b``, where a is the first half of the last axis and b the second.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-        ``[..., 2 * width]``. The result is ``[..., width]``, in the same dtype.
-    interleave : int
-        If not 0, runs of this many columns of a and of b alternate, a first.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned.
+    The parameters are those of `swiglu`.
     """
     options = gated("sreglu", "srelu", interleave)
     return _OPS["sreglu"](options, x, row_scale, quantize, out)
@@ -324,21 +235,8 @@ def clamped_swiglu(
 
     a is the first half of the last axis and b the second. gpt-oss itself has ``interleave=1``.
 
-    Parameters
-    ----------
-    x : array of float32, float16 or bfloat16
-        ``[..., 2 * width]``. The result is ``[..., width]``, in the same dtype.
-    limit : float
-        a is clamped from above, and b from both sides. ``math.inf`` turns that off.
-    alpha, linear_offset : float
-    interleave : int
-        If not 0, runs of this many columns of a and of b alternate, a first.
-    row_scale : array, optional
-        ``x.shape[:-1]``. Multiplies each row of the result before it is rounded.
-    quantize : str, Quantizer or DelayedScaling, optional
-        Gives the `QuantizedArray` that `quantize` would make of the result.
-    out : array or QuantizedArray, optional
-        Filled and returned.
+    `limit` clamps a from above, and b from both sides. ``math.inf`` turns that off.
+    The other parameters are those of `swiglu`.
     """
     clamp = checked_clamp("clamped_swiglu", limit, alpha, linear_offset)
     options = gated("clamped_swiglu", "silu", interleave, clamp)
