@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,6 +62,19 @@ def finite(function: str, name: str, value: Any) -> float:
     return value + 0.0  # -0.0 would find the plans cached for 0.0, so it becomes that
 
 
+def non_negative(function: str, name: str, value: Any) -> float:
+    if (number := finite(function, name, value)) < 0:
+        raise ValueError(f"{function}: {name} must not be negative, and is {number}")
+    return number
+
+
+def choice(function: str, name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{function}: {name} must be {either(map(repr, choices))}, not {value!r}")
+    return value
+
+
 def value_dtype(function: str, dtype: Any) -> DType:
     """float32, float16 or bfloat16, as NumPy, torch or JAX spells it."""
     if isinstance(dtype, np.dtype):
@@ -81,3 +94,9 @@ def axis_index(axis: int, ndim: int) -> int:
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for an array of {ndim} dimensions")
     return axis % rank
+
+
+def length_at_most(name: str, length: int, limit: int) -> None:
+    # A traced length is checked when the call runs: comparing it now would constrain the program.
+    if isinstance(length, int) and length > limit:
+        raise ValueError(f"{name} may be at most {limit}, not {length}")

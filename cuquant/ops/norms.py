@@ -20,8 +20,7 @@ _BACKWARD_OPERANDS = (Operand("x"), Operand("grad"), _WEIGHT, Operand("sum_grad"
 
 
 def _options(function: str, centered: bool, eps: Any, weight_offset: Any = 0.0) -> NormOptions:
-    if (eps := checks.finite(function, "eps", eps)) < 0:
-        raise ValueError(f"{function}: eps must not be negative, and is {eps}")
+    eps = checks.non_negative(function, "eps", eps)
     return NormOptions(centered, eps, checks.finite(function, "weight_offset", weight_offset))
 
 

@@ -72,9 +72,7 @@ def route(
     >>> [result.tolist() for result in route([[0.0, 3.0, 1.0, 3.0]], 2)]
     [[[1, 3]], [[0.5, 0.5]]]
     """
-    if not isinstance(score, str) or score not in SCORES:
-        error = ValueError if isinstance(score, str) else TypeError
-        raise error(f"route: score must be {checks.either(map(repr, SCORES))}, not {score!r}")
+    score = checks.choice("route", "score", score, SCORES)
     options = RouteOptions(
         checks.integer("route", "topk", topk), score, checks.flag("route", "normalize", normalize)
     )

@@ -63,7 +63,6 @@ class Forward:
     """One activation's ops, with and without a quantizer."""
 
     def __init__(self, name: str, backward: Op) -> None:
-        self.name = name
         rule = Rule(partial(_gradient, backward))
         self.op = Op(
             name, (_X, _ROW_SCALE), _forward_results, host.forward, gpu.forward, gradient=rule
@@ -146,11 +145,7 @@ def gated_by_name(
     caller: str, activation: str, interleave: int, keywords: Mapping[str, Any] | None
 ) -> Activation:
     """The options that the public function `activation` makes of the same arguments."""
-    if not isinstance(activation, str) or activation not in GATES:
-        error = ValueError if isinstance(activation, str) else TypeError
-        choices = checks.either(map(repr, GATES))
-        raise error(f"{caller}: activation must be {choices}, not {activation!r}")
-    function, settings = GATES[activation]
+    function, settings = GATES[checks.choice(caller, "activation", activation, GATES)]
     if keywords is not None:
         if not isinstance(keywords, Mapping):
             raise TypeError(f"{caller}: activation_options must be a mapping, not {keywords!r}")

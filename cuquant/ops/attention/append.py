@@ -132,9 +132,7 @@ def append_kv(
     for name, each in (("keys", keys), ("values", values)):
         if isinstance(each, QuantizedArray):
             each.check_writable("append_kv", name)
-    eps = checks.finite("append_kv", "eps", eps)
-    if eps < 0:
-        raise ValueError(f"append_kv: eps must not be negative, and is {eps}")
+    eps = checks.non_negative("append_kv", "eps", eps)
     options = AppendOptions(
         key_scheme,
         value_scheme,

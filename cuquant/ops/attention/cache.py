@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cuquant.core.arrays import BFLOAT16, FLOAT16, INT8, INT32, INT64, UINT8, Array, Shape, Spec
+from cuquant.core.checks import length_at_most
 from cuquant.core.formats import FORMATS, Scheme
 from cuquant.core.op import Operand
 from cuquant.quantized.array import QuantizedArray
@@ -47,7 +48,7 @@ def check_query(q: Spec) -> None:
             f"the head size D must be a multiple of {HEAD_DIM_UNIT} up to {LARGEST_HEAD_DIM}, "
             f"not {head_dim}"
         )
-    _check_length("T * H", tokens * heads)
+    length_at_most("T * H", tokens * heads, LONGEST)
 
 
 def cache_shape(q: Spec, schemes: Sequence[Scheme | None], parts: Sequence[Any]) -> Shape:
@@ -58,7 +59,7 @@ def cache_shape(q: Spec, schemes: Sequence[Scheme | None], parts: Sequence[Any])
     heads, kv_heads = q.shape[2], shape[2]
     if not kv_heads or heads % kv_heads:
         raise ValueError(f"the {kv_heads} heads of keys must divide the {heads} heads of q")
-    _check_length("L", shape[1])
+    length_at_most("L", shape[1], LONGEST)
     return shape
 
 
@@ -77,12 +78,6 @@ def _shape(
     if scheme is not None:
         check_parts(scheme, shape, data, scales, None, None, zero_points)
     return shape
-
-
-def _check_length(name: str, length: int) -> None:
-    # A traced length is checked when the call runs: comparing it now would constrain the program.
-    if isinstance(length, int) and length > LONGEST:
-        raise ValueError(f"{name} may be at most {LONGEST}, not {length}")
 
 
 def check_positions_shape(positions: Spec, q: Spec) -> None:

@@ -153,9 +153,7 @@ def check_k(k: int) -> None:
 
 
 def check_length(name: str, length: int) -> None:
-    # A traced length is checked when the call runs: comparing it now would constrain the program.
-    if isinstance(length, int) and length > MAX_AXIS:
-        raise ValueError(f"{name} may be at most {MAX_AXIS}, not {length}")
+    checks.length_at_most(name, length, MAX_AXIS)
 
 
 def weight_shape(name: str, weight: Packed, axes: str) -> Shape:
