@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cuquant.core.arrays import FLOAT32, FLOAT64, INT64, Shape
-from cuquant.core.formats import FORMATS, Parts, Scheme
+from cuquant.core.formats import FORMATS, Scheme
 from cuquant.core.options import (
     AppendOptions,
     AttentionOptions,
@@ -15,9 +15,9 @@ from cuquant.core.options import (
     Recipe,
     RopeOptions,
 )
-from cuquant.reference import quantization
 from cuquant.reference.hadamard import hadamard
 from cuquant.reference.norms import norm
+from cuquant.reference.quantization import to_parts, to_values
 from cuquant.reference.rope import rope
 from cuquant.reference.slabs import SLAB_VALUES, LazyResults, slabs, whole
 
@@ -36,19 +36,15 @@ class _Cache(NamedTuple):
         )
         if self.scheme is None:
             return np.asarray(data, FLOAT64)
-        values = np.empty((keys.stop - keys.start, head_dim), FLOAT32)
-        decoding = Decoding(self.scheme, values.shape, FLOAT32)
-        quantization.dequantize(decoding, data, scales, None, None, zero_points)[0].write(values)
-        return values.astype(FLOAT64)
+        decoding = Decoding(self.scheme, (keys.stop - keys.start, head_dim), FLOAT32)
+        return to_values(decoding, data, scales, None, None, zero_points).astype(FLOAT64)
 
     def store(self, batch: np.ndarray, position: np.ndarray, tokens: np.ndarray) -> None:
         if self.scheme is None:
             self.data[batch, position] = tokens
             return
-        specs = self.scheme.parts(tokens.shape, None, tokens.dtype)
-        parts = Parts(*[spec and np.empty(*spec) for spec in specs])
         recipe = Recipe(self.scheme, FORMATS[self.scheme.format].scale_rules[0])
-        quantization.quantize(recipe, tokens).write(*parts)
+        parts = to_parts(recipe, tokens)
         for part, new in zip(self[1:], (parts.data, parts.scales, parts.zero_points), strict=True):
             if part is not None:
                 part[batch, position] = new

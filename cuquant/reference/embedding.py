@@ -6,7 +6,7 @@ from cuquant.core.arrays import FLOAT32
 from cuquant.core.formats import Parts
 from cuquant.core.options import Decoding, Lookup
 from cuquant.reference.elements import round_once
-from cuquant.reference.quantization import dequantize
+from cuquant.reference.quantization import to_values
 from cuquant.reference.slabs import Box, LazyArray, shape_of
 
 
@@ -24,10 +24,8 @@ def embedding(lookup: Lookup, indices: np.ndarray, *arrays: np.ndarray | None) -
             part if part is None or not part.ndim else part[rows // rows_per_scale]
             for part in (table.scales, table.tensor_scale, table.zero_points)
         )
-        values = np.empty((len(rows), width), dtype)
-        decoding = Decoding(scheme, values.shape, dtype)
-        dequantize(decoding, data, scales, tensor_scale, None, zero_points)[0].write(values)
-        return values
+        decoding = Decoding(scheme, (len(rows), width), dtype)
+        return to_values(decoding, data, scales, tensor_scale, None, zero_points)
 
     def read(box: Box) -> np.ndarray:
         return values_of(indices[box[:-1]].ravel()).reshape(shape_of(box))

@@ -115,10 +115,8 @@ def input_of(decoding: Decoding, codes: Packed) -> Input:
     scheme, shape, dtype = decoding
     if scheme.axis != -1:
         _, data, stored, tensor_scale, zero_points = codes
-        (lazy,) = quantization.dequantize(decoding, data, stored, tensor_scale, None, zero_points)
-        values = np.empty(shape, FLOAT32)
-        lazy.write(values)
-        return values
+        in_float32 = Decoding(scheme, shape, FLOAT32)
+        return quantization.to_values(in_float32, data, stored, tensor_scale, None, zero_points)
     if len(shape) == 1:
         shape, codes = (1, *shape), indexed(codes, None)
     return QuantizedInput(codes, shape, dtype)
@@ -126,10 +124,7 @@ def input_of(decoding: Decoding, codes: Packed) -> Input:
 
 def quantized(recipe: Recipe, x: np.ndarray, *arrays: np.ndarray | None) -> Input:
     """`arrays` are the quantizer's, if it has any."""
-    specs = recipe.scheme.parts(x.shape, None, x.dtype)
-    parts = [spec and np.empty(*spec) for spec in specs]
-    quantization.quantize(recipe, x, *arrays).write(*parts)
-    data, stored, tensor_scale, _, zero_points = parts
+    data, stored, tensor_scale, _, zero_points = quantization.to_parts(recipe, x, *arrays)
     decoding = Decoding(recipe.scheme, x.shape, x.dtype)
     return input_of(decoding, Packed(recipe.scheme, data, stored, tensor_scale, zero_points))
 

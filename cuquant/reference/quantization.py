@@ -109,6 +109,22 @@ def dequantize(decoding: Decoding, *arrays: np.ndarray | None) -> tuple[LazyResu
     return (LazyResults(1, write),)
 
 
+def to_parts(recipe: Recipe, x: np.ndarray, *arrays: Any) -> Parts:
+    """`quantize` without groups, into new arrays."""
+    parts = Parts(
+        *[spec and np.empty(*spec) for spec in recipe.scheme.parts(x.shape, None, x.dtype)]
+    )
+    quantize(recipe, x, *arrays).write(*parts)
+    return parts
+
+
+def to_values(decoding: Decoding, *arrays: np.ndarray | None) -> np.ndarray:
+    """`dequantize` into a new array."""
+    values = np.empty(decoding.shape, decoding.dtype)
+    dequantize(decoding, *arrays)[0].write(values)
+    return values
+
+
 def _scaled_slabs(
     recipe: Recipe, x: np.ndarray | LazyArray, operands: Operands
 ) -> Iterator[Scaled]:
