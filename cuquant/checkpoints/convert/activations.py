@@ -5,7 +5,7 @@ they are kept when only the layout changes, and dropped otherwise.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -143,7 +143,7 @@ def _as_group(name: str, group: Any) -> Mapping[str, Any]:
 
 def _groups_for(
     module: str, scheme: Scheme, groups: list[Mapping[str, Any]]
-) -> Iterator[Mapping[str, Any]]:
+) -> list[Mapping[str, Any]]:
     """Those that name the module, or else its class, or else any with weights of its width."""
     bits = FORMATS[scheme.format].element.bits
     fitting = [each for each in groups if (each.get("weights") or {}).get("num_bits", bits) == bits]
@@ -153,4 +153,4 @@ def _groups_for(
 
     named = [each for each in fitting if any(map(names, each.get("targets") or ()))]
     by_class = [each for each in fitting if "Linear" in (each.get("targets") or ())]
-    return iter(named or by_class or fitting)
+    return named or by_class or fitting

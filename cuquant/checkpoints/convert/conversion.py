@@ -14,6 +14,7 @@ from cuquant.checkpoints.convert.weights import Tally, Weight
 from cuquant.checkpoints.convert.writers.writer import Planned
 from cuquant.checkpoints.files.stored import Entry, Tensor
 from cuquant.checkpoints.layouts import native, unknown
+from cuquant.checkpoints.model import naming
 from cuquant.core.formats import FORMATS
 from cuquant.ops.quantization import dequantize
 from cuquant.quantized.array import QuantizedArray
@@ -156,7 +157,7 @@ class Conversion:
         """The amax of the weights that are fused with `name`, unless they share a scale already."""
         if not self._quantizer or not FORMATS[self._quantizer.format].scaling.has_tensor_scale:
             return None
-        names = tuple(each for each in self._writer.fused_with(name) if each in self._chosen)
+        names = tuple(each for each in naming.fused_with(name) if each in self._chosen)
         if len(names) > 1 and names not in self._shared_amaxes:
             amax, scales = 0.0, set()
             for each in names:

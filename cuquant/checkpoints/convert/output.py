@@ -78,7 +78,6 @@ def _write_tensors(
     shard = None
     for entry, tensor in tensors:
         if entry.first.file.path != shard:
-            files.end_shard()
             shard = entry.first.file.path
             kept, stale = companions.split_metadata(source.metadata.get(shard, {}))
             files.start_shard(kept | writer.metadata)

@@ -25,9 +25,6 @@ class FileWriter:
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         self._pending |= tensors
 
-    def end_shard(self) -> None:
-        """One file has no shards."""
-
     def finish(self) -> None:
         self._write(self._path)
 
@@ -50,22 +47,23 @@ class FolderWriter(FileWriter):
         path.mkdir()
 
     def start_shard(self, metadata: Mapping[str, str]) -> None:
+        self._end_shard()
         self._metadata = dict(metadata)
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending_bytes + nbytes > MOST_SHARD_BYTES:
-            self.end_shard()
+            self._end_shard()
         super().add(tensors)
         self._pending_bytes += nbytes
 
-    def end_shard(self) -> None:
+    def _end_shard(self) -> None:
         if self._pending:
             self._shards.append(self._write(self._path / f".{len(self._shards)}"))
             self._pending_bytes = 0
 
     def finish(self) -> None:
-        self.end_shard()
+        self._end_shard()
         count = len(self._shards)
         weight_map: dict[str, str] = {}
         for index, sizes in enumerate(self._shards):

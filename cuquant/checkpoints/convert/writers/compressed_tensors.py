@@ -74,9 +74,6 @@ class Writer:
         self._origins |= {piece.name: entry.name for piece in pieces}
         return pieces
 
-    def fused_with(self, name: str) -> list[str]:
-        return naming.fused_with(name)
-
     def plan(self, pieces: Mapping[str, Planned]) -> None:
         for name, (shape, scheme) in pieces.items():
             if scheme:  # whether the rows of nvfp4 share a tensor_scale shows only in the values

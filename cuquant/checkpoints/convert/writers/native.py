@@ -11,7 +11,6 @@ from cuquant.checkpoints.convert.writers.writer import Planned
 from cuquant.checkpoints.files.stored import Entry, Tensor
 from cuquant.checkpoints.layouts import gpt_oss
 from cuquant.checkpoints.layouts.native import ACTIVATIONS, LAYOUT
-from cuquant.checkpoints.model import naming
 from cuquant.checkpoints.model.naming import Role
 from cuquant.quantized.array import QuantizedArray
 
@@ -41,9 +40,6 @@ class Writer:
 
     def pieces(self, entry: Entry, is_quantized: bool) -> list[Entry]:
         return [entry]
-
-    def fused_with(self, name: str) -> list[str]:
-        return naming.fused_with(name)
 
     def plan(self, pieces: Mapping[str, Planned]) -> None:
         packed = {name for name, piece in pieces.items() if piece.scheme}

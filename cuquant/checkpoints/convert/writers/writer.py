@@ -30,9 +30,6 @@ class Writer(Protocol):
     def pieces(self, entry: Entry, is_quantized: bool) -> list[Entry]:
         """The entry, or the weights that the layout cuts it into."""
 
-    def fused_with(self, name: str) -> list[str]:
-        """The weights, `name` among them, that must share a tensor_scale if the model has them."""
-
     def plan(self, pieces: Mapping[str, Planned]) -> None:
         """Comes before `store`, and raises a ValueError for what can be refused already."""
 
