@@ -16,11 +16,11 @@ from cuquant.core import checks
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, ceil_div
 from cuquant.core.formats import TARGET_FORMATS
 from cuquant.cuda.runtime.plan import TURING
+from cuquant.ops.gemm.weights import K_MULTIPLE
 
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
 MOST_HOST_VALUES = 2**24  # past this, the host checks evenly spaced rows
-K_MULTIPLE = 32  # which a matmul needs
 MOST_COPIES = 1024  # of the weights, rotated to keep them out of the L2
 TOLERANCE = 2**-7  # of a result's norm: bfloat16's rounding, and the order of accumulation
 

@@ -164,6 +164,11 @@ class Scheme(NamedTuple):
             return "row" if self.row_scaled else "tensor"
         return self.block
 
+    @property
+    def tile_rows(self) -> int:
+        """The height of a tile, or 1 if the blocks are not tiles."""
+        return self.block[0] if isinstance(self.block, tuple) else 1
+
     def moved(self, shape: Shape) -> Shape:
         """`shape` with the blocked axis last, as the parts are laid out."""
         axis = checks.axis_index(self.axis, len(shape))

@@ -46,7 +46,7 @@ def sharing_global_scale(quantizer: Quantizer, matrices: Iterable[torch.Tensor])
 
 def _quantize_under(amax: float, quantizer: Quantizer, matrix: torch.Tensor) -> QuantizedArray:
     """An extra row, after the last tile, holds `amax`. A given scale would round otherwise."""
-    tile_rows = quantizer.block[0] if isinstance(quantizer.block, tuple) else 1
+    tile_rows = quantizer.recipe.scheme.tile_rows
     tiles = ceil_div(len(matrix), tile_rows)
     padded = torch.nn.functional.pad(matrix, (0, 0, 0, tiles * tile_rows + 1 - len(matrix)))
     padded[-1, 0] = amax

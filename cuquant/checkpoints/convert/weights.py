@@ -124,7 +124,7 @@ class Weight:
             return slab
         # An extra row that holds the tensor's amax gives the slab the whole tensor's scale. It goes
         # after the last tile, whose own scale it must not change.
-        rows = round_up(len(slab), _tile_rows(quantizer)) + 1
+        rows = round_up(len(slab), quantizer.recipe.scheme.tile_rows) + 1
         padded = self._xp.zeros((rows, self._width), FLOAT32)
         padded[: len(slab)] = slab
         padded[-1, :1] = self.amax if amax is None else amax
@@ -190,7 +190,7 @@ class Weight:
             for name, whole in parts.items():
                 part = to_host(getattr(packed, name))
                 if whole.ndim:
-                    step = 1 if name == "data" else _tile_rows(quantizer)
+                    step = 1 if name == "data" else quantizer.recipe.scheme.tile_rows
                     self._place(whole, index, start // step, part[: ceil_div(len(slab), step)])
                 else:
                     whole[...] = part
@@ -226,7 +226,3 @@ class Weight:
 
 def _slices_into_rows(q: QuantizedArray) -> bool:
     return q.ndim in (2, 3) and q.axis == -1 and q.groups is None
-
-
-def _tile_rows(quantizer: Quantizer) -> int:
-    return quantizer.block[0] if isinstance(quantizer.block, tuple) else 1

@@ -79,8 +79,7 @@ def _can_join(modules: Sequence[Any]) -> bool:
     parameters = [id(each) for module in modules for each in module.parameters()]
     if len(set(parameters)) < len(parameters) or any(kind(m) != kind(modules[0]) for m in modules):
         return False
-    block = modules[0].quantized.block if isinstance(modules[0], Linear) else None
-    tile_rows = block[0] if isinstance(block, tuple) else 1
+    tile_rows = modules[0].quantized.scheme.tile_rows if isinstance(modules[0], Linear) else 1
     return all(module.out_features % tile_rows == 0 for module in modules[:-1])
 
 
