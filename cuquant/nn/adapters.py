@@ -13,7 +13,7 @@ import torch
 
 from cuquant.nn import private
 from cuquant.nn.decoded import ReadOnlyWeight
-from cuquant.nn.packed import PackedModule
+from cuquant.nn.packed import PackedModule, packed_modules
 
 
 @cache
@@ -31,10 +31,6 @@ def check_unused_keys(keys: Iterable[str]) -> None:
                 f"{key} is an adapter's weight, and these experts have no adapter to take it: "
                 "name their weights in the target_parameters of its config"
             )
-
-
-def _packed_modules(model: torch.nn.Module) -> dict[str, PackedModule]:
-    return {name: each for name, each in model.named_modules() if isinstance(each, PackedModule)}
 
 
 def _has_stacks(module: Any) -> bool:
@@ -59,7 +55,7 @@ def _convert_targets(original: Callable[..., Any], peft_config: Any, model: Any)
 def _inject_parameters(original: Callable[..., Any], tuner: Any, **arguments: Any) -> Any:
     model, config, adapter = (arguments[key] for key in ("model", "peft_config", "adapter_name"))
     targets = tuple(f".{target}" for target in config.target_parameters)
-    for name, module in _packed_modules(model).items():
+    for name, module in packed_modules(model).items():
         if not _has_stacks(module) and f".{name}.weight".endswith(targets):
             raise ValueError(
                 f"target_parameters names {name}.weight, which is packed: name its layer in "

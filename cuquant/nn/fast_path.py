@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cuquant.nn.packed import PackedModule
+from cuquant.nn.packed import packed_modules
 
 
 def _entry() -> Any:
@@ -41,8 +41,7 @@ def describe(model: torch.nn.Module) -> str:
         raise TypeError(f"describe: model must be a module, not {type(model).__name__}")
     formats = {
         id(part): weight.format
-        for module in model.modules()
-        if isinstance(module, PackedModule)
+        for module in packed_modules(model).values()
         for weight in module.weights
         for part in weight.parts
     }

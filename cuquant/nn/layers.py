@@ -17,7 +17,7 @@ from cuquant.core.arrays import Shape
 from cuquant.nn import private
 from cuquant.nn.gates import find_gate
 from cuquant.nn.modules import BatchedExperts, Embedding, Experts, Linear
-from cuquant.nn.packed import PackedModule
+from cuquant.nn.packed import PackedModule, packed_modules
 from cuquant.ops.gemm.moe import MAX_EXPERTS
 from cuquant.ops.gemm.weights import K_MULTIPLE
 from cuquant.quantized.array import QuantizedArray
@@ -144,14 +144,14 @@ def unpackable_weights(
     in_layers = {
         w for layer in find_layers(model) for user in (layer, *layer.tied) for w in user.shapes
     }
-    is_packed = {name for name, each in model.named_modules() if isinstance(each, PackedModule)}
+    packed = packed_modules(model)
     # A pattern that names some layer was not meant for the norms and biases that it also matches.
-    layers = [*map(_unwrapped, in_layers), *(f"{_unwrapped(name)}.weight" for name in is_packed)]
+    layers = [*map(_unwrapped, in_layers), *(f"{_unwrapped(name)}.weight" for name in packed)]
     idle = [pattern for pattern in include if not any(matches(name, pattern) for name in layers)]
     found = {}
     for name, weight in model.named_parameters():
         owner = name.rpartition(".")[0]
-        if name in in_layers or owner in is_packed or _is_adapter(name):
+        if name in in_layers or owner in packed or _is_adapter(name):
             continue
         module, own_name = model.get_submodule(owner), _unwrapped(name)
         is_chosen = not selection.reason_to_leave(own_name, tuple(weight.shape))

@@ -99,10 +99,6 @@ class PackedModule(torch.nn.Module, Initialized):
     def weights(self) -> list[QuantizedArray]:
         return [self._packed(prefix) for prefix in self._layouts]
 
-    @property
-    def formats(self) -> list[str]:
-        return [weight.format for weight in self.weights]
-
     def share_parts(self, source: "PackedModule") -> None:
         """Tie this module's one weight to that of `source`, which alone records their format."""
         for name in self.part_names("").values():
@@ -236,6 +232,12 @@ class PackedModule(torch.nn.Module, Initialized):
 
     def _describe_options(self) -> str:
         return "".join(f", {name}={value!r}" for name, value in self.options.items())
+
+
+def packed_modules(model: Any) -> dict[str, PackedModule]:
+    """By name. There are none in what is no module, which `Trainer` may be given."""
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    return {name: each for name, each in modules if isinstance(each, PackedModule)}
 
 
 def _format_of(record: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from cuquant.core.arrays import VALUE_DTYPES
 from cuquant.interop.torch.arrays import TORCH_DTYPES
 from cuquant.nn import private
 from cuquant.nn.layers import choose_layers, listed, unpackable_weights
-from cuquant.nn.packed import PackedModule
+from cuquant.nn.packed import packed_modules
 from cuquant.nn.packing import keep_dtype, pack_layers
 from cuquant.nn.transformers import quirks
 from cuquant.nn.transformers.loading import Loader, Packing
@@ -66,9 +66,8 @@ def open_model(
     if packing and packing.quantizer:
         _pack_the_rest(model, packing.quantizer, packing, loader.unpacked, new)
     keep_dtype(model)
-    for module in model.modules():
-        if isinstance(module, PackedModule):
-            module.freeze_parts()  # transformers makes whatever is floating trainable
+    for module in packed_modules(model).values():
+        module.freeze_parts()  # transformers makes whatever is floating trainable
     quirks.keep_norms_from_widening(model)
     quirks.keep_weights_constant(model)
     mark_as_packed(model)

@@ -19,7 +19,7 @@ from cuquant.checkpoints.layouts import native
 from cuquant.core.checks import blame
 from cuquant.nn import adapters, private
 from cuquant.nn.modules import Experts
-from cuquant.nn.packed import PackedModule
+from cuquant.nn.packed import packed_modules
 from cuquant.nn.transformers import saving, training
 
 
@@ -61,8 +61,8 @@ class PackedMethod(HfQuantizer):
 
 def mark_as_packed(model: Any) -> None:
     """The config of a model that holds only values says nothing of cuquant."""
-    modules = [each for each in model.modules() if isinstance(each, PackedModule)]
-    config = PackedConfig(sorted({format for each in modules for format in each.formats}))
+    modules = packed_modules(model).values()
+    config = PackedConfig(sorted({weight.format for each in modules for weight in each.weights}))
     model.hf_quantizer = PackedMethod(config)
     model.is_quantized = False  # or transformers refuses casts, which do these layers no harm
     vars(model.config).pop("quantization_config", None)
@@ -71,9 +71,8 @@ def mark_as_packed(model: Any) -> None:
 
 
 def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    is_ours = isinstance(getattr(model, "hf_quantizer", None), PackedMethod)
-    is_ours = is_ours or any(isinstance(each, PackedModule) for each in model.modules())
-    if not is_ours or private.saves_only_adapters(model):
+    has_our_method = isinstance(getattr(model, "hf_quantizer", None), PackedMethod)
+    if not (has_our_method or packed_modules(model)) or private.saves_only_adapters(model):
         return original(model, *args, **kwargs)
     options = dict(inspect.signature(original).bind(model, *args, **kwargs).arguments)
     options |= options.pop("kwargs", {})

@@ -4,16 +4,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from cuquant.core.arrays import Shape
 from cuquant.nn.modules import Embedding
-from cuquant.nn.packed import PackedModule
-
-
-def _packed_modules(model: Any) -> list[PackedModule]:
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return [each for each in modules if isinstance(each, PackedModule)]
+from cuquant.nn.packed import packed_modules
 
 
 def task_head_shapes(model: Any) -> dict[str, Shape]:
@@ -40,9 +33,9 @@ def count_values(
     count = original(model, only_trainable, exclude_embeddings)
     if only_trainable:
         return count
-    seen = set()
+    modules, seen = packed_modules(model).values(), set()
     # A tied head counts as its embedding, so that comes first.
-    for module in sorted(_packed_modules(model), key=lambda each: not isinstance(each, Embedding)):
+    for module in sorted(modules, key=lambda each: not isinstance(each, Embedding)):
         is_excluded = exclude_embeddings and isinstance(module, Embedding)
         for prefix, weight in zip(module.prefixes, module.weights, strict=True):
             parts = [getattr(module, name) for name in module.part_names(prefix).values()]
@@ -54,7 +47,7 @@ def count_values(
 
 def warn_of_no_adapters(original: Callable[..., Any], model: Any) -> Any:
     """No error, since `Trainer` also evaluates, and a head alone may be what is trained."""
-    packed = _packed_modules(model)
+    packed = packed_modules(model)
     if packed and not any(getattr(each, "peft_config", None) for each in model.modules()):
         warnings.warn(
             f"Trainer cannot change the {len(packed)} packed layers of this model, and it has no "
@@ -67,7 +60,7 @@ def warn_of_no_adapters(original: Callable[..., Any], model: Any) -> Any:
 
 def widen_plain_parameters(model: Any) -> bool:
     """PEFT's own cast to float32 would widen scales too. False for a model with nothing packed."""
-    if not _packed_modules(model):
+    if not packed_modules(model):
         return False
     model.float()
     return True
