@@ -87,7 +87,8 @@ def record_calls(model: torch.nn.Module, stack: Stack, sample: Call) -> list[Cal
     def record(index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         nonlocal is_chain
         call = Call(args, kwargs).each(recorded)
-        if outputs and (any(calls[index:]) or not any(map(_is_returned, call.values))):
+        takes_a_result = any(isinstance(value, Returned) for value in call.values)
+        if outputs and (any(calls[index:]) or not takes_a_result):
             is_chain = False
             raise Stop
         calls[index] = call
@@ -138,10 +139,6 @@ def _has_forward(module: torch.nn.Module) -> bool:
 
 def _as_tuple(output: Any) -> tuple[Any, ...]:
     return tuple(output) if isinstance(output, tuple | list) else (output,)
-
-
-def _is_returned(value: Any) -> bool:
-    return isinstance(value, Returned)
 
 
 def _is_alias(a: Any, b: Any) -> bool:

@@ -6,7 +6,7 @@ tower or a decoder, starts from the inputs that the original model gives it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
@@ -170,10 +170,8 @@ class Calibration:
                 patches.enter_context(replaced(block, "forward", forward))
             yield
 
-    @contextmanager
-    def _visiting(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-        with _holding({each: each.data.to(self._device) for each in tensors if self._device}):
-            yield
+    def _visiting(self, tensors: Iterable[torch.Tensor]) -> AbstractContextManager[None]:
+        return _holding({each: each.data.to(self._device) for each in tensors if self._device})
 
     def _both(self, run: Run, action: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
         """The result in the original model, and in the quantized one."""
