@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from math import log, sqrt
 
 from cuquant.core.arrays import BFLOAT16, FLOAT16, ceil_div, next_power_of_two, round_up
+from cuquant.core.formats import Q5_K
 from cuquant.cuda.gemm import cost
 from cuquant.cuda.gemm.candidates import candidates, with_split_k
 from cuquant.cuda.gemm.problem import Problem
@@ -50,11 +51,12 @@ def _with_more_registers(device: Device, problem: Problem, tiling: GemvTiling) -
     loads_many_scales = weight.has_zero_points or weight.scale_bytes > 1 or weight.has_2d_groups
     if weight.span == 16 and loads_many_scales:
         return replace(tiling, mma_tiles=1, ctas_per_sm=min(tiling.ctas_per_sm, 3))
-    has_fallback = problem.dtype == FLOAT16 and weight.span and not weight.is_sub_byte
-    if has_fallback or (weight.decoder.high_bits and device.architecture > HOPPER):
+    has_fallback = problem.dtype == FLOAT16 and weight.span and weight.scale_bytes > 1
+    holds_more = tiling.block_m == 8 or problem.experts or not weight.is_sub_byte
+    if holds_more and (has_fallback or device.architecture > HOPPER):
         if tiling.ctas_per_sm > 3:
             return replace(tiling, ctas_per_sm=tiling.ctas_per_sm * 3 // 4)
-        if weight.is_k_quant and tiling.warps * tiling.ctas_per_sm == 16:
+        if tiling.warps * tiling.ctas_per_sm == 16 and tiling.mma_tiles == 2:
             return replace(tiling, warps=tiling.warps * 3 // 4)
     return tiling
 
@@ -86,6 +88,11 @@ def _gemv_tilings(device: Device, problem: Problem) -> Iterator[GemvTiling]:
         yield from _plain_gemv_tilings(problem, tiles)
         return
     if weight.is_k_quant and (weight.decoder.high_bits or block_m == 16):
+        if weight.element is Q5_K and device.architecture == HOPPER:  # where these do not spill
+            if block_m <= 8 and tiles > 4:
+                yield GemvTiling(block_m=8, warps=4, mma_tiles=2, ctas_per_sm=4)
+            elif block_m == 4 and tiles == 3:
+                yield tiling(warps=8, mma_tiles=1, ctas_per_sm=3)
         yield from _k_quant_gemv_tilings(device, max(block_m, 8), tiles)
         return
     # Every CTA reads all of x. With 16 tokens and a long K, that costs more than split-K does in

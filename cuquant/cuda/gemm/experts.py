@@ -109,7 +109,9 @@ def _down_and_sum(
     problem = problem_of(routing_weights.size, hidden, down, invariant=False)
     if problem.weight.is_k_quant:
         warps, ctas_per_sm = 2, 2 if slots <= 4 else 1  # each warp must advance by whole blocks
-    if problem.weight.has_zero_points and problem.weight.span == 16:
+    if problem.weight.span == 16 and (
+        problem.weight.has_zero_points or problem.weight.has_2d_groups
+    ):
         ctas_per_sm = 1  # or it would spill
     tiling = GemvTiling(block_m=4, warps=warps, mma_tiles=1, ctas_per_sm=ctas_per_sm)
     warp, operands = gemv_arguments(plan, problem, tiling, hidden, down)
