@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cuquant.core.arrays import FLOAT16, ceil_div
-from cuquant.core.formats import E2M1, NF4
+from cuquant.core.formats import E2M1, MX_BLOCK, NF4
 from cuquant.cuda.gemm.problem import Problem
 from cuquant.cuda.gemm.tilings import (
     CHUNK_BYTES,
@@ -18,7 +18,7 @@ from cuquant.cuda.gemm.tilings import (
 )
 from cuquant.cuda.runtime.plan import WARP, Device
 
-_FEWEST_STAGES = 2  # a consumer releases a stage only once it has begun the next
+_FEWEST_STAGES = 2  # a consumer may release a stage only once it has begun the next
 _USUAL_STAGES = 3
 _MAX_SPLIT_K = 6  # in a cluster
 _MAX_PARTIALS = 12  # the same through global memory, without clusters
@@ -144,7 +144,9 @@ def _fits_in_registers(device: Device, problem: Problem, tiling: GemmTiling) -> 
         return tiling.block_m <= 192 or not has_two_scales
     if not is_hopper and tiling.mma_tiles == 2 and tiling.block_m == 128 and weight.is_sub_byte:
         # Off Hopper, NF4's table is in registers. Blackwell's compiler needs a few more for all.
-        return weight.element is not NF4 and device.architecture < HOPPER and not problem.invariant
+        # mxfp4 fits only in a schedule that is slower than the tile of 64 tokens.
+        is_slower = weight.element is NF4 or (weight.element is E2M1 and weight.span == MX_BLOCK)
+        return not (is_slower or problem.invariant) and device.architecture < HOPPER
     # The TF32 fallback (mma/tf32.cuh), for scales outside the 16-bit type's range, needs the most
     # registers under batch invariance, and with float scales in float16.
     has_float_scales = weight.span and weight.scale_bytes > 1

@@ -2,7 +2,8 @@
 //
 // Threads:  its warps take K blocks round-robin, and one warp fills a whole stage. Scales come by
 //           ordinary loads, which stall the warp. Taking turns gives each warp the time of several
-//           K blocks to wait for them.
+//           K blocks to wait for them. Where there is no such warpgroup, consumer warps call
+//           `fill`.
 #pragma once
 
 #include <matmul/gemm/k_quant_stage.cuh>
