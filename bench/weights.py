@@ -7,7 +7,7 @@ import numpy as np
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16
-from cuquant.core.formats import E2M1, E4M3, FORMATS, INTEGER4, K_BLOCK, K_HEADER_BYTES, NF4
+from cuquant.core.formats import E2M1, E4M3, FORMATS, INTEGER4, NF4, Scheme
 from cuquant.cuda.gemm.problem import InputKind, WeightKind
 
 # The arguments of `quantize`, by the name that cases show.
@@ -44,8 +44,9 @@ INPUT_KINDS = {"fp8 rows": InputKind(E4M3, False), "fp8 by 128": InputKind(E4M3,
 @cache
 def bits_per_weight(name: str) -> float:
     """With its scales, in rows of a usual length."""
-    if name in K_QUANTS:
-        return FORMATS[name].element.bits + 8 * K_HEADER_BYTES / K_BLOCK
+    if name not in OPTIONS:  # one of GGUF's
+        parts = Scheme(name, FORMATS[name].blocks[0]).parts((256,), None, BFLOAT16)
+        return (parts.data.nbytes + parts.scales.nbytes) / 32
     values = np.zeros((128, 4096), BFLOAT16)
     return 8 * cq.quantize(values, **OPTIONS[name]).nbytes / values.size
 

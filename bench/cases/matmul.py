@@ -51,7 +51,7 @@ GGUF_TARGETS: dict[str, tuple[float | None, ...]] = {
     "q4_k": (15, 20, 56, 700),
     "q5_k": (18, 23, 59, 720),
     "q6_k": (21, 26, 61, 720),
-    **dict.fromkeys(("q4_0", "q8_0", "int4 by 32"), (None,) * len(GGUF_TOKENS)),
+    **dict.fromkeys(("q5_0", "q4_0", "q8_0", "int4 by 32"), (None,) * len(GGUF_TOKENS)),
 }
 PLAIN_TARGETS = {SMALL: 13.5, WIDE: 42}  # for up to 16 tokens
 PLAIN_TOKENS = (1, 8, 16, 64, 256, 1024, 4096)
@@ -75,6 +75,11 @@ LAYERS = {
 
 
 def random_weight(name: str, *shape: int) -> cq.QuantizedArray:
+    if name == "q5_0":
+        *leading, k = shape
+        data, headers = (cupy.random.randint(0, 256, (*leading, k // n), UINT8) for n in (2, 4))
+        headers.view(FLOAT16)[..., ::4] = 2e-3
+        return cq.QuantizedArray(data, headers, name)
     if name in K_QUANTS:
         specs = Scheme(name, K_BLOCK).parts(shape, None, BFLOAT16)
         data, headers = (cupy.random.randint(0, 256, spec.shape, UINT8) for spec in specs[:2])

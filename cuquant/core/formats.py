@@ -38,6 +38,7 @@ NF4 = Element("NF4", 4, 1.0, FLOAT32)
 Q4_K = Element("KQuant<4>", 4, 15.0, INT8)
 Q5_K = Element("KQuant<5>", 5, 31.0, INT8)
 Q6_K = Element("KQuant<6>", 6, 32.0, INT8)
+Q5_0 = Element("KQuant<5, 32>", 4, 16.0, INT8)  # its fifth bits are stored with the scales
 PLAIN = Element("Plain", 16, np.inf, FLOAT32)  # of a GEMM's weight that is not quantized
 
 
@@ -64,6 +65,7 @@ NVFP4_SCALING = Scaling(
 )
 NF4_SCALING = Scaling(("scale", "groups"))
 K_SCALING = Scaling((), UINT8, per_block=K_HEADER_BYTES)
+Q5_0_SCALING = Scaling((), UINT8, per_block=8)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Format:
 
     @property
     def is_k_quant(self) -> bool:
-        return self.scaling is K_SCALING
+        """q5_0 counts as one, since it has their order of codes and their kernels."""
+        return self.scaling in (K_SCALING, Q5_0_SCALING)
 
 
 _TILES = tuple((rows, columns) for rows in TILE_SIDES for columns in TILE_SIDES)
@@ -97,6 +100,7 @@ FORMATS = {
         Format("q4_k", Q4_K, K_SCALING, (K_BLOCK,), ()),
         Format("q5_k", Q5_K, K_SCALING, (K_BLOCK,), ()),
         Format("q6_k", Q6_K, K_SCALING, (K_BLOCK,), ()),
+        Format("q5_0", Q5_0, Q5_0_SCALING, (32,), ()),
     )
 }
 # Those that `quantize` can make.
@@ -188,8 +192,8 @@ class Scheme(NamedTuple):
         whole = () if groups is None else self._group_shape(shape, groups)
         each_row = (*leading, 1)
 
-        if format.is_k_quant and width % K_BLOCK:
-            raise ValueError(f"{self.format} needs a multiple of {K_BLOCK} values, not {width}")
+        if format.is_k_quant and isinstance(self.block, int) and width % self.block:
+            raise ValueError(f"{self.format} needs a multiple of {self.block} values, not {width}")
         data: Shape = (*leading, ceil_div(width * format.element.bits, 8))
         if not shape and format.element.bits == 8:
             data = ()

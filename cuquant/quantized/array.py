@@ -51,7 +51,7 @@ class QuantizedArray(Operators):
         the low nibble, as ``[..., K/2]`` or as gpt-oss's ``[..., K/32, 16]``.
     scales : array
         uint8 for the MX formats and nvfp4; float32, float16 or bfloat16 for int4; else float32.
-        Both parts of q4_k, q5_k and q6_k are bytes, in the order that `load` gives them.
+        Both parts of q4_k, q5_k, q6_k and q5_0 are bytes: see docs/formats.md.
     format : str
     shape : tuple of int, optional
         The shape of the values. Needed only for an odd length of 4-bit codes.
@@ -299,7 +299,7 @@ class QuantizedArray(Operators):
         """The unscaled elements on the host, unpacked and laid out as `data`."""
         element, moved = FORMATS[self.format].element, self.scheme.moved(self.shape)
         if FORMATS[self.format].is_k_quant:
-            return k_quants.elements(element, to_host(self.data))
+            return k_quants.elements(element, to_host(self.data), to_host(self.scales))
         codes = elements.unpack(element, np.atleast_1d(to_host(self.data)), moved[-1])
         return elements.decode(element, codes).reshape(moved if self.shape else ())
 

@@ -1,4 +1,7 @@
-"""The bytes of q4_k, q5_k and q6_k, GGUF's "K-quants", as docs/formats.md lays them out."""
+"""The bytes of GGUF's K-quants and of its Q5_0, as docs/formats.md lays them out.
+
+Codes are handled as flat arrays of whole words, for speed.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,27 +9,18 @@ from typing import Any
 import numpy as np
 
 from cuquant.core.arrays import FLOAT16, FLOAT32, INT8, UINT8, UINT32, UINT64, ceil_div
-from cuquant.core.formats import K_BLOCK, K_HEADER_BYTES, Q6_K, Element
+from cuquant.core.formats import K_BLOCK, Q5_0, Q6_K, Element, Format
 
 _RUN = 32  # codes whose low nibbles fill 16 bytes
-_LOW_BYTES = K_BLOCK // 2
-_Q6_ZERO = 32
-
-
-def _split(rows: np.ndarray, length: int) -> np.ndarray:
-    return rows.reshape(*rows.shape[:-1], rows.shape[-1] // length, length)
-
-
-def _joined(pieces: np.ndarray) -> np.ndarray:
-    return pieces.reshape(*pieces.shape[:-2], pieces.shape[-2] * pieces.shape[-1])
+_LOW_WORDS = K_BLOCK // 8
 
 
 def _of_each_byte(bits: int) -> np.uint32:
     return np.uint32(0x01010101 * (2**bits - 1))
 
 
-def pack(element: Element, codes: np.ndarray) -> np.ndarray:
-    """`data`, from an unsigned code for each value. Whole words are moved, for speed."""
+def planes(codes: np.ndarray, high_bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """The words of the low nibbles of unsigned codes, and those of their high bits."""
     # Word t of each half of a run: the bytes are its values 2t, 2t + 8, 2t + 1 and 2t + 9.
     eights = np.ascontiguousarray(codes).reshape(-1, 2, 2, 8).view(UINT64)
     first, second = (
@@ -38,20 +32,15 @@ def pack(element: Element, codes: np.ndarray) -> np.ndarray:
         mask = _of_each_byte(bits)
         return first >> shift & mask | (second >> shift & mask) << bits
 
-    planes = [merged(0, 4).reshape(-1, _LOW_BYTES // 4)]
-    if bits := element.bits - 4:
-        words = merged(4, bits).reshape(-1, 4 // bits)
-        high = sum(word << 2 * bits * t for t, word in enumerate(words.T))
-        planes.append(np.reshape(high, (-1, 8 * bits)))
-    row_bytes = codes.shape[-1] * element.bits // 8
-    return np.concatenate(planes, -1).view(UINT8).reshape(*codes.shape[:-1], row_bytes)
+    if not high_bits:
+        return merged(0, 4), np.empty(0, UINT32)
+    words = merged(4, high_bits).reshape(-1, 4 // high_bits).T
+    return merged(0, 4), np.asarray(sum(word << 2 * high_bits * t for t, word in enumerate(words)))
 
 
-def elements(element: Element, data: np.ndarray) -> np.ndarray:
-    """The integer that each value's scale multiplies."""
-    blocks = np.ascontiguousarray(data).reshape(-1, K_BLOCK * element.bits // 8).view(UINT32)
-    low, high = (plane.ravel() for plane in np.split(blocks, [_LOW_BYTES // 4], axis=1))
-    if bits := element.bits - 4:
+def _codes(low: np.ndarray, high: np.ndarray, bits: int) -> np.ndarray:
+    """The inverse of `planes`."""
+    if bits:
         high = np.stack([high >> 2 * bits * t for t in range(4 // bits)], -1).ravel()
     eights = []
     for half in (0, 1):
@@ -59,34 +48,56 @@ def elements(element: Element, data: np.ndarray) -> np.ndarray:
         if bits:
             words |= (high >> bits * half & _of_each_byte(bits)) << 4
         eights += [words.view(UINT8)[i::2].copy().view(UINT64) for i in (0, 1)]
-    codes = np.stack(eights, -1).view(INT8) - np.int8(_Q6_ZERO if element is Q6_K else 0)
+    return np.stack(eights, -1).view(INT8)
+
+
+def pack(element: Element, codes: np.ndarray) -> np.ndarray:
+    """A K-quant's `data`, from `codes` of ``[blocks, 256]``."""
+    blocks, high_bits = len(codes), element.bits - 4
+    low, high = planes(codes, high_bits)
+    both = low.reshape(blocks, _LOW_WORDS), high.reshape(blocks, 8 * high_bits)
+    return np.concatenate(both, -1).view(UINT8)
+
+
+def elements(element: Element, data: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The integer that each value's scale multiplies."""
+    words = np.ascontiguousarray(data).ravel().view(UINT32)
+    if element is Q5_0:
+        codes = _codes(words, np.ascontiguousarray(scales).ravel().view(UINT32)[1::2], 1)
+    else:
+        low, high = np.split(words.reshape(-1, 8 * element.bits), [_LOW_WORDS], axis=1)
+        codes = _codes(low.ravel(), high.ravel(), element.bits - 4)
+    codes -= np.int8({Q5_0: 16, Q6_K: 32}.get(element, 0))
     return codes.reshape(*data.shape[:-1], data.shape[-1] * 8 // element.bits)
 
 
 def values(
-    element: Element, data: np.ndarray, scales: np.ndarray, rows: Sequence[Any], columns: slice
+    format: Format, data: np.ndarray, scales: np.ndarray, rows: Sequence[Any], columns: slice
 ) -> np.ndarray:
     """Some columns of the rows that `rows` indexes, in float32."""
-    first, end = columns.start // K_BLOCK, ceil_div(columns.stop, K_BLOCK)
+    block = _RUN if format.element is Q5_0 else K_BLOCK
+    first, end = columns.start // block, ceil_div(columns.stop, block)
+    sizes = block * format.element.bits // 8, format.scaling.per_block
     data, scales = (
         part[(*rows, slice(first * size, end * size))]
-        for part, size in ((data, K_BLOCK * element.bits // 8), (scales, K_HEADER_BYTES))
+        for part, size in zip((data, scales), sizes, strict=True)
     )
-    start = columns.start - first * K_BLOCK
-    return _decode(element, data, scales)[..., start : start + columns.stop - columns.start]
+    start = columns.start - first * block
+    return _decode(format, data, scales)[..., start : start + columns.stop - columns.start]
 
 
-def _decode(element: Element, data: np.ndarray, scales: np.ndarray) -> np.ndarray:
+def _decode(format: Format, data: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """Only the subtraction of the minimum can round."""
-    headers = _split(np.ascontiguousarray(scales), K_HEADER_BYTES)
-    outer, inner = headers[..., :4].view(FLOAT16).astype(FLOAT32), headers[..., 4:]
-    integers = elements(element, data).astype(FLOAT32)
+    headers = np.ascontiguousarray(scales).reshape(-1, format.scaling.per_block)
+    outer, inner = headers[:, :4].view(FLOAT16).astype(FLOAT32), headers[:, 4:]
+    result = elements(format.element, data, scales).astype(FLOAT32)
+    groups = result.reshape(-1, _RUN // 2 if format.element is Q6_K else _RUN)
     with np.errstate(invalid="ignore"):  # an infinite scale times 0
-        if element is Q6_K:
-            groups = _split(integers, _RUN // 2)
-            groups *= _joined(outer[..., :1] * inner.view(INT8))[..., None]
+        if format.element is Q5_0:
+            groups *= outer[:, :1]
+        elif format.element is Q6_K:
+            groups *= (outer[:, :1] * inner.view(INT8)).reshape(-1, 1)
         else:
-            groups = _split(integers, _RUN)
-            groups *= _joined(outer[..., :1] * inner[..., 0::2])[..., None]
-            groups -= _joined(outer[..., 1:] * inner[..., 1::2])[..., None]
-    return _joined(groups)
+            groups *= (outer[:, :1] * inner[:, 0::2]).reshape(-1, 1)
+            groups -= (outer[:, 1:] * inner[:, 1::2]).reshape(-1, 1)
+    return result

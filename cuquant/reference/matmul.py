@@ -58,7 +58,7 @@ def _values(packed: Packed, rows: Rows, columns: slice) -> np.ndarray:
     """Some columns of some rows, as a matrix. The columns must fill whole bytes."""
     format, block = packed.format, packed.scheme.block
     if format.is_k_quant:
-        decoded = k_quants.values(format.element, packed.data, packed.scales, rows, columns)
+        decoded = k_quants.values(format, packed.data, packed.scales, rows, columns)
         return decoded.astype(FLOAT64)
     table = _elements_of_each_byte(format.element)
     per_byte = table.shape[1]

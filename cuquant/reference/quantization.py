@@ -97,7 +97,7 @@ def dequantize(decoding: Decoding, *arrays: np.ndarray | None) -> tuple[LazyResu
             slab = Slab(layout, box)
             if format.is_k_quant:
                 *rows, columns = layout.moved(box)
-                slab.store(k_quants.values(element, parts.data, parts.scales, rows, columns), y)
+                slab.store(k_quants.values(format, parts.data, parts.scales, rows, columns), y)
                 continue
             own = slab.views(parts)
             codes = elements.unpack(element, own.data, slab.shape[-1])

@@ -187,7 +187,7 @@ struct DecodeAnywhere<Decode<T, Element, Inner, Outer>> {
   }
 };
 
-// Dequantizes q4_k, q5_k and q6_k (quantize/k_quants.cuh). Rows are whole blocks, so a fragment's
+// Dequantizes K-quants (quantize/k_quants.cuh). Rows are whole blocks, so a fragment's
 // index alone places it. Each word of a run holds two values of every fragment, so the four lanes
 // whose fragments make a run all load the whole of it.
 template <class T, class Element>
@@ -205,12 +205,14 @@ struct DecodeKQuant {
   const u32* headers;
 
   DEVICE Loaded load(Fragment at) const {
-    const u64 index = at.count > 0 ? at.index : 0, block = index / kBlockValues;
-    const u32 run = u32(index) / kRunValues % kBlockRuns;
+    const u64 index = at.count > 0 ? at.index : 0, block = index / Element::kBlockValues;
+    const u32 run = u32(index) / kRunValues % Element::kBlockRuns;
     const u8* bytes = codes + block * Element::kBlockBytes;
-    const u32* header = headers + block * kHeaderWords;
+    const u32* header = headers + block * Element::kHeaderWords;
     Loaded loaded{reinterpret_cast<const Words<4>*>(bytes)[run]};
-    if constexpr (Element::kHighWords > 0) {
+    if constexpr (Element::kHasHighInHeader) {
+      loaded.high = {header[1]};
+    } else if constexpr (Element::kHighWords > 0) {
       loaded.high = reinterpret_cast<const decltype(loaded.high)*>(bytes + Element::kLowBytes)[run];
     }
     loaded.scales = {header[0], reinterpret_cast<const u16*>(header + 1)[run]};

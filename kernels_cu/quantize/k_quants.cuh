@@ -15,23 +15,29 @@
 //           first has the float16 values d and dmin, and the others have two bytes for each run:
 //             q4_k, q5_k   scale and minimum:       value = d * scale * code - dmin * minimum
 //             q6_k         a signed scale for each 16:   value = d * scale * (code - 32)
+//
+//           q5_0 is KQuant<5, 32>, whose block is a single run. Its codes are only the nibbles, and
+//           its header has two words: d in the low half of the first, and then the high bits.
+//             q5_0         value = d * (code - 16)
 #pragma once
 
 #include <common/ptx/convert.cuh>
 #include <common/ptx/exact.cuh>
 #include <common/ptx/logic.cuh>
 
-constexpr int kBlockValues = 256;
 constexpr int kRunValues = 32;
-constexpr int kBlockRuns = kBlockValues / kRunValues;
-constexpr int kHeaderWords = 5;
 
-template <int kBits>
+template <int kBits, int kBlockLength = 256>
 struct KQuant {
+  static constexpr int kBlockValues = kBlockLength;
+  static constexpr int kBlockRuns = kBlockValues / kRunValues;
   static constexpr int kHighWords = kBits - 4;  // for each run
-  static constexpr int kBlockBytes = kBlockValues * kBits / 8;
+  static constexpr bool kHasHighInHeader = kBlockRuns == 1;
+  static constexpr int kHeaderWords = kHasHighInHeader ? 2 : 5;
   static constexpr int kLowBytes = kBlockValues / 2;
-  static constexpr bool kHasMinimum = kBits < 6;
+  static constexpr int kBlockBytes = kHasHighInHeader ? kLowBytes : kBlockValues * kBits / 8;
+  static constexpr int kGroup = kBits == 6 ? 16 : 32;  // the values that share a scale
+  static constexpr bool kHasMinimum = kBits < 6 && !kHasHighInHeader;
   static constexpr int kMiddle = 1 << (kBits - 1);  // of the codes
   static constexpr u32 kCodeMask = (1 << kBits) - 1;
 
@@ -57,6 +63,7 @@ struct KQuant {
 
     // `half` picks the first or the second 16 values.
     DEVICE float scale(int half) const {
+      if (kHasHighInHeader) return first_of_pair<f16>(outer);
       const int byte = kHasMinimum ? int(inner & 0xFF) : int(i8(inner >> 8 * half));
       return exact_mul(first_of_pair<f16>(outer), float(byte));
     }

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cuquant as cq
+from cuquant.checkpoints.files import gguf_blocks
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32
 from cuquant.reference.elements import NF4_VALUES
 from tests.support.checkpoint_files import (
@@ -256,6 +257,15 @@ def test_random_gguf_blocks_stay_packed_with_their_values(
     q = cq.load(write_gguf(tmp_path / "m.gguf", {"w": (data, type_name)}))["w"]
     assert (q.format, 8 * q.nbytes / q.size) == (format, bits)
     with np.errstate(invalid="ignore"):  # some scales are NaN or infinite
+        got, want = host(cq.dequantize(backend.put(q))), gguf.dequantize(data, kind)
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_q5_0_has_the_same_values_in_six_bits(backend):
+    kind, data = gguf.GGMLQuantizationType.Q5_0, random_bytes((2, 5, 3 * 22))
+    q = gguf_blocks.as_q5_0(gguf_blocks.as_quantized(data, kind))
+    assert 8 * q.nbytes == 6 * q.size
+    with np.errstate(invalid="ignore"):
         got, want = host(cq.dequantize(backend.put(q))), gguf.dequantize(data, kind)
     np.testing.assert_array_equal(got, want, strict=True)
 

@@ -16,7 +16,7 @@ from cuquant.core.arrays import (
     UINT64,
     ceil_div,
 )
-from cuquant.core.formats import FORMATS, K_BLOCK, TARGET_FORMATS
+from cuquant.core.formats import FORMATS, TARGET_FORMATS
 from cuquant.cuda.elementwise.drivers import PATCH_ROWS
 from cuquant.cuda.on_chip import around_axis
 from tests.differential.draws import RANKS
@@ -193,8 +193,9 @@ def fake_quantize(case):
 
 
 def _draw_k_quant(case, format, ndim):
-    *leading, blocks = case.draws.shape(ndim, max(case.budget() // K_BLOCK, 1))
-    shape = (*leading, blocks * K_BLOCK)
+    (block,) = FORMATS[format].blocks
+    *leading, blocks = case.draws.shape(ndim, max(case.budget() // block, 1))
+    shape = (*leading, blocks * block)
     return random_k_quant(case.draws.numpy, format, shape, exact_terms=False)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
-from cuquant.core.formats import FORMATS, INT4_ZERO, K_BLOCK, Scheme
+from cuquant.core.formats import FORMATS, INT4_ZERO, Scheme
 from tests.differential.quantizers import draw_block
 from tests.support.helpers import DTYPES, assert_within, ulp
 from tests.support.k_quants import random_k_quant
@@ -46,7 +46,7 @@ class Weights:
         symmetric = "symmetric" not in takes or family.chance(0.5)
         self._scheme = Scheme(format, block, row_scaled=row_scaled, symmetric=symmetric)
         self._scale_dtype = family.choice(DTYPES)
-        self.k_multiple = K_BLOCK if self._format.is_k_quant else K_MULTIPLE
+        self.k_multiple = block if self._format.is_k_quant else K_MULTIPLE
 
     def draw(self, shape, extreme_for=None, exponent=0):
         """A product with unit values is about 2^exponent.

@@ -37,6 +37,7 @@ def test_every_tiling(any_kernels, transpose, index):
         tokens, rows, columns = tiling.block_m + 1, 70, 512
         if any_kernels.is_gpu:
             tokens, rows, columns = 2 * tiling.block_m + 3, 4 * tiling.block_n + 37, 1536
+        columns -= 32 * (format == "q5_0")  # which alone can end within a K block
         weight = packed_weight(format, rows, columns)
         x = normal((tokens, rows if transpose else columns), HALF_DTYPES[index % 2])
         for split in (1, 3) if any_kernels.is_gpu else (1 + index % 2,):
@@ -48,12 +49,12 @@ def test_every_tiling(any_kernels, transpose, index):
     ("tokens", "rows"), list(itertools.product((3, 7, 15), (1024, 4096, 8192, 14336)))
 )
 def test_the_gemv_tilings_of_real_layers(kernels, tokens, rows):
-    for format in formats_in_turn(kernels, rows.bit_length()):
+    for format in formats_in_turn(kernels, rows.bit_length() + tokens // 4):
         tiling = choice.choose(kernels.device, Problem(kind_of_weight(format), tokens, rows, 4096))
-        weight = packed_weight(format, tiling.block_n + 3, 6400)
+        weight = packed_weight(format, tiling.block_n + 3, k := 6400 - 32 * (format == "q5_0"))
         assert isinstance(tiling, GemvTiling) or tokens > 8
         with forced(tiling):
-            check_product(kernels, normal((tokens, 6400), BFLOAT16), weight, dtype=FLOAT32)
+            check_product(kernels, normal((tokens, k), BFLOAT16), weight, dtype=FLOAT32)
 
 
 @pytest.mark.parametrize("format", ["q4_k", "q5_k"])

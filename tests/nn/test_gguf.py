@@ -43,6 +43,7 @@ def test_weights_stay_packed_run_fused_and_reopen(family, device, path):
     source = original(family)
     model = from_pretrained(write(path, *contents(source), SIMPLE), device_map=device)
     assert model.dtype == torch.bfloat16 and isinstance(model.model.embed_tokens, Embedding)
+    assert family == "phi3" or "q5_0" in model.config.quantization_config.formats
     matrices = [name for name, each in model.named_parameters() if each.ndim == 2]
     assert all("gate" in name or "router" in name for name in matrices if name.endswith("weight"))
     got = logits(model)

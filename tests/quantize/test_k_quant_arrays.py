@@ -37,8 +37,8 @@ def test_indexing_and_joining_keep_the_values(format):
         assert_same_bits(cq.dequantize(joined, FLOAT32), np.concatenate([values, values], axis))
     assert_same_bits(cq.dequantize(q.reshape(12, -1), FLOAT32), values.reshape(12, -1))
     assert q.elements().shape == q.shape
-    with pytest.raises(ValueError, match="cut a scale block of 256"):
-        q[..., :128]
+    with pytest.raises(ValueError, match=f"cut a scale block of {q.block}"):
+        q[..., :16]
 
 
 def test_saving_and_pickling(format, tmp_path):
@@ -53,7 +53,7 @@ def test_what_cannot_be_made_is_refused_by_name(format):
     q = array_of(format, 2, 256)
     with pytest.raises(ValueError, match=f"{format} can be read from GGUF files, but not made"):
         cq.quantize(np.ones((2, 256), FLOAT32), format)
-    with pytest.raises(ValueError, match="needs a multiple of 256 values"):
-        cq.QuantizedArray(q.data[:, :80], q.scales, format)
+    with pytest.raises(ValueError, match=f"needs a multiple of {q.block} values"):
+        cq.QuantizedArray(q.data[:, :120], q.scales, format)
     with pytest.raises(ValueError, match="needs scales of"):
         cq.QuantizedArray(q.data, np.zeros((2, 1), UINT8), format)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import gguf
 import numpy as np
 
-from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, DType
+from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, UINT8, DType
 from cuquant.core.formats import FORMATS, K_BLOCK
 from cuquant.quantized.array import QuantizedArray
 from cuquant.reference import elements, k_quants
@@ -134,6 +134,16 @@ def as_quantized(data: np.ndarray, kind: gguf.GGMLQuantizationType) -> Quantized
         for part in map(np.concatenate, decoded)
     )
     return QuantizedArray(codes, scales, format, dtype=dtype, block=group_size)
+
+
+def as_q5_0(q: QuantizedArray) -> QuantizedArray:
+    """A Q5_0 tensor in 6 bits a weight, from the 9 of the int8 that `as_quantized` gives."""
+    low, high = k_quants.planes((q.data + np.int8(16)).view(UINT8), high_bits=1)
+    scales = q.scales.astype(FLOAT16).view(np.uint16).ravel().astype(high.dtype)
+    *leading, width = q.shape
+    data = low.view(UINT8).reshape(*leading, width // 2)
+    headers = np.stack([scales, high], -1).view(UINT8).reshape(*leading, width // 4)
+    return QuantizedArray(data, headers, "q5_0", dtype=q.dtype)
 
 
 def _packed(type: Type, blocks: np.ndarray) -> CodesAndScales:

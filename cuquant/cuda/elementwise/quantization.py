@@ -1,11 +1,11 @@
 """Plans quantize, dequantize, fake_quantize, embedding and swizzle_scales."""
 
-from math import prod
+from math import gcd, prod
 from typing import Any
 
 from cuquant.core.arrays import Spec, ceil_div
 from cuquant.core.checks import axis_index
-from cuquant.core.formats import FORMATS, Parts
+from cuquant.core.formats import FORMATS, Format, Parts
 from cuquant.core.options import Decoding, Lookup, Recipe
 from cuquant.cuda.elementwise import copy, drivers, sinks, slots
 from cuquant.cuda.elementwise.fusion import Target, emit
@@ -29,6 +29,11 @@ def fake_quantize(plan: Plan, recipe: Recipe, x: Buffer, *buffers: Any) -> None:
     emit(plan, drivers.load(x), target)
 
 
+def k_quant_headers(plan: Plan, format: Format, scales: Buffer) -> Buffer:
+    """Kernels load them by the word, and q5_0's two words at once."""
+    return copy.aligned(plan, scales, gcd(format.scaling.per_block, 8))
+
+
 def _decoder(
     plan: Plan, decoding: Decoding, parts: Parts, groups: slots.Groups | None = None
 ) -> Struct:
@@ -36,7 +41,7 @@ def _decoder(
     (scheme, shape, dtype), (data, scales, tensor_scale, _, zero_points) = decoding, parts
     format, moved, block = FORMATS[scheme.format], scheme.moved(shape), scheme.block
     if format.is_k_quant:
-        headers = copy.aligned(plan, scales, 4)
+        headers = k_quant_headers(plan, format, scales)
         return struct("DecodeKQuant", dtype, format.element.name, codes=data, headers=headers)
     byte_type = format.scaling.byte_type
     encoding = _BYTE_ENCODINGS[byte_type] if byte_type else instance("FloatScale", scales.dtype)

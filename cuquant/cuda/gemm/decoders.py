@@ -11,6 +11,7 @@ from cuquant.core.formats import (
     NF4,
     PLAIN,
     Q4_K,
+    Q5_0,
     Q5_K,
     Q6_K,
     Element,
@@ -38,6 +39,7 @@ DECODERS = {
     E5M2: Decoder(5.0, 4.5, E5M2),
     Q4_K: Decoder(2.75, 5.0, None, max_mma_tiles=2),
     Q5_K: Decoder(4.0, 6.0, None, max_mma_tiles=2, high_bits=1),
+    Q5_0: Decoder(4.0, 6.0, None, max_mma_tiles=2, high_bits=1),
     Q6_K: Decoder(4.0, 6.0, None, max_mma_tiles=2, high_bits=2),
     PLAIN: Decoder(1.0, 2.0, None),
 }

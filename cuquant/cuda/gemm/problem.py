@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cuquant.core.arrays import BFLOAT16, DType, ceil_div
-from cuquant.core.formats import PLAIN, Q4_K, Q5_K, Q6_K, Element
+from cuquant.core.formats import PLAIN, Q4_K, Q5_0, Q5_K, Q6_K, Element
 from cuquant.cuda.gemm.decoders import DECODERS, Decoder
 
 
@@ -27,11 +27,11 @@ class WeightKind(NamedTuple):
     @property
     def chunk_bits(self) -> int:
         """The bits of each code that the kernels load in 16-byte chunks."""
-        return self.element.bits - self.decoder.high_bits
+        return 4 if self.is_k_quant else self.element.bits
 
     @property
     def is_k_quant(self) -> bool:
-        return self.element in (Q4_K, Q5_K, Q6_K)
+        return self.element in (Q4_K, Q5_0, Q5_K, Q6_K)
 
     @property
     def is_sub_byte(self) -> bool:
@@ -56,7 +56,7 @@ class WeightKind(NamedTuple):
     def bytes_per_value(self) -> float:
         """The storage for one weight, including its share of the scales and zero points."""
         scales = (self.scale_bytes + self.has_zero_points) / self.span if self.span else 0
-        return self.element.bits / 8 + scales
+        return (self.chunk_bits + self.decoder.high_bits) / 8 + scales
 
 
 class InputKind(NamedTuple):

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from cuquant.core.arrays import FLOAT32
-from cuquant.core.formats import INT4_ZERO, INTEGER4, Q6_K, Element
+from cuquant.core.formats import INT4_ZERO, INTEGER4, Q4_K, Q5_K, Q6_K, Element
 from cuquant.core.packed import Packed
-from cuquant.cuda.elementwise import copy
+from cuquant.cuda.elementwise.quantization import k_quant_headers
 from cuquant.cuda.gemm.problem import WeightKind
 from cuquant.cuda.gemm.tilings import CHUNK_BYTES
 from cuquant.cuda.runtime.params import Buffer, Struct, instance, struct
@@ -16,7 +16,6 @@ from cuquant.cuda.runtime.plan import Plan
 
 MAX_SPAN = 128  # the GEMM kernel's usual K block, within which it fetches scales
 _LINE_BYTES = 128
-_WORD_BYTES = 4
 _WHOLE_ROW_SHIFT = 31  # maps every column to scale 0
 _BYTE_ENCODINGS = {"float8_e8m0fnu": "E8M0Scale", "float8_e4m3fn": "E4M3Scale"}
 
@@ -77,8 +76,8 @@ class Weight:
     @cached_property
     def kind(self) -> WeightKind:
         if self.packed.scheme and self.packed.format.is_k_quant:
-            has_minimums = self.element is not Q6_K
-            return WeightKind(self.element, 32 if has_minimums else 16, 1, has_minimums)
+            span, has_minimums = 16 if self.element is Q6_K else 32, self.element in (Q4_K, Q5_K)
+            return WeightKind(self.element, span, 1, has_minimums)
         is_128x128 = self._group == (128, 128)
         # A tile of 128 channels takes 64 rows from each half of W. Those share one scale only if
         # each half starts on a multiple of 64 rows.
@@ -115,17 +114,14 @@ class Weight:
 
     def _scales(self, plan: Plan, max_span: int) -> Struct:
         outer = self._outer(plan)
-        values: Buffer | None
+        values, encoding = self.packed.scales, "KQuantScale"
         if self.kind.is_k_quant:
-            encoding, values = "KQuantScale", copy.aligned(plan, self.packed.scales, _WORD_BYTES)
-            per_row = np.int32(values.shape[-1] // _WORD_BYTES)
-            layout = struct(
-                "KQuantHeaders", self.kind.span or 0, per_row=per_row, rows=np.int32(self.rows)
-            )
+            values = k_quant_headers(plan, self.packed.format, values)
+            sizes = {"per_row": np.int32(values.shape[-1] // 4), "rows": np.int32(self.rows)}
+            layout = struct("KQuantHeaders", self.element.name, **sizes)
         else:
             layout = self._layout(outer, max_span)
-            values = self.packed.scales if self._group else None
-            encoding = self._encoding() if self._group else "NoScale"
+            values, encoding = (values, self._encoding()) if self._group else (None, "NoScale")
         return struct("Scales", encoding, layout, outer, values=values, layout=layout, outer=outer)
 
     def _encoding(self) -> str:
@@ -166,7 +162,7 @@ class Weight:
 
     def _zeros(self) -> Struct:
         if self.kind.is_k_quant:
-            return struct("FixedZero", 2 ** (self.element.bits - 1))
+            return struct("FixedZero", 2 ** (3 + self.kind.decoder.high_bits))
         if self.packed.zero_points is not None:
             return struct("ZeroPoints", codes=self.packed.zero_points)
         return struct("FixedZero", INT4_ZERO) if self.element is INTEGER4 else struct("NoZero")

@@ -1,4 +1,4 @@
-// What the GEMV and GEMM kernels need of q4_k, q5_k and q6_k (quantize/k_quants.cuh).
+// What the GEMV and GEMM kernels need of K-quants (quantize/k_quants.cuh).
 //
 // To the main loops a K-quant is a 4-bit format whose chunk is the nibbles of one run. The run's
 // high bits and its two bytes of scales travel beside that chunk.
@@ -11,25 +11,24 @@
 #include <matmul/formats/factors.cuh>
 #include <quantize/k_quants.cuh>
 
+// A K-quant's traits, which have these values for any other element.
 template <class Element>
-constexpr bool kIsKQuant = false;
-template <int kBits>
-constexpr bool kIsKQuant<KQuant<kBits>> = true;
+struct BlockTraits {
+  static constexpr bool kIsKQuant = false, kHasMinimum = false, kHasHighInHeader = false;
+  static constexpr int kHighWords = 0, kBlockRuns = 1;
+};
+
+template <int kBits, int kBlock>
+struct BlockTraits<KQuant<kBits, kBlock>> : KQuant<kBits, kBlock> {
+  static constexpr bool kIsKQuant = true;
+};
 
 template <class Element>
-constexpr bool kHasMinimum = false;
-template <int kBits>
-constexpr bool kHasMinimum<KQuant<kBits>> = KQuant<kBits>::kHasMinimum;
+constexpr bool kIsKQuant = BlockTraits<Element>::kIsKQuant;
 
-// The bits of a code that lie outside its chunk.
-template <class Element>
-constexpr int kHighBitsOf = 0;
-template <int kBits>
-constexpr int kHighBitsOf<KQuant<kBits>> = kBits - 4;
-
-template <int kCodeBits, class T>
-struct Decoder<KQuant<kCodeBits>, T> {
-  using Element = KQuant<kCodeBits>;
+template <int kCodeBits, int kBlock, class T>
+struct Decoder<KQuant<kCodeBits, kBlock>, T> {
+  using Element = KQuant<kCodeBits, kBlock>;
   static constexpr int kBits = 4;  // in a chunk
   static constexpr int kShift = 0;
 
@@ -55,16 +54,16 @@ struct KQuantScale {
   using Stored = u32;
 };
 
-template <int kSpanLength>
+template <class Element>
 struct KQuantHeaders {
-  static constexpr int kSpan = kSpanLength;
+  static constexpr int kSpan = Element::kGroup;
   static constexpr bool kIsDense = false;
 
   int per_row;  // words
   int rows;
 
   DEVICE i64 row_start(int expert, int row) const { return (i64(expert) * rows + row) * per_row; }
-  DEVICE int column(int k) const { return u32(k) / kBlockValues * kHeaderWords; }
+  DEVICE int column(int k) const { return u32(k) / Element::kBlockValues * Element::kHeaderWords; }
 };
 
 // Every weight is a multiple of 2^-24, as float16's subnormals are, so none underflows and there is

@@ -32,8 +32,10 @@ struct Weight {
   static constexpr int kChunkValues = 8 * kChunkBytes / kBits;
   static constexpr int kSpan = Scale::Layout::kSpan;
   static constexpr bool kHasZeroPoints = kSame<Zero, ZeroPoints>;
-  static constexpr bool kHasAddends = kHasMinimum<Element>;
-  static constexpr int kHighBits = kHighBitsOf<Element>;
+  using Block = BlockTraits<Element>;
+  static constexpr bool kHasAddends = Block::kHasMinimum;
+  static constexpr int kHighBits = Block::kHighWords;  // of each code, which lie outside its chunk
+  static constexpr bool kHasHighInRows = kHighBits > 0 && !Block::kHasHighInHeader;
   // This is about the order of rows. The GEMM's ReadMode kInOrder is about the order along K.
   static constexpr bool kIsInOrder = kSame<Order, AsStored>;
 
@@ -47,8 +49,9 @@ struct Weight {
   DEVICE static int byte_of(int column) {
     if constexpr (kBits > 8) {
       return column * (kBits / 8);
-    } else if constexpr (kHighBits > 0) {
-      return u32(column) / 2 + u32(column) / kBlockValues * (kBlockValues * kHighBits / 8);
+    } else if constexpr (kHasHighInRows) {
+      return u32(column) / 2 +
+             u32(column) / Block::kBlockValues * (Block::kBlockBytes - Block::kLowBytes);
     } else {
       return u32(column) / (8 / kBits);
     }
@@ -56,7 +59,7 @@ struct Weight {
 
   // A chunk's index in its row in memory.
   DEVICE static int stored_chunk(int chunk) {
-    return kHighBits > 0 ? chunk + u32(chunk) / kBlockRuns * (2 * kHighBits) : chunk;
+    return kHasHighInRows ? chunk + u32(chunk) / Block::kBlockRuns * (2 * kHighBits) : chunk;
   }
 
   DEVICE int columns() const { return chunks * kChunkValues; }

@@ -7,13 +7,14 @@
 // Threads:  the last warpgroup is the producer (producer.cuh). It fills a ring of stages in shared
 //           memory, by TMA on sm_90 and by cp.async elsewhere. The other warpgroups are consumers
 //           (consumer.cuh). They decode weights, multiply by wgmma on sm_90 and by mma.sync
-//           elsewhere, and run the epilogue. There, tiles of 128 tokens have no producer
-//           (k_loop.cuh). blockIdx.y is the cluster, which takes tiles as scheduler.cuh says, and
-//           blockIdx.x is the CTA's rank in it. A cluster has one of two uses. With few tiles, its
-//           CTAs split one tile's K (split_k.cuh). With many, two CTAs take the same tokens, and
-//           each loads half of x and multicasts it. That saves L2 traffic and so power, which is
-//           what limits a large GEMM. Before sm_90, blockIdx.x splits K all the same, and
-//           sum_splits.cu reduces.
+//           elsewhere, and run the epilogue. With mma.sync, tiles of 128 tokens have no producer
+//           warpgroup (k_loop.cuh).
+//
+//           blockIdx.y is the cluster, which takes tiles as scheduler.cuh says, and blockIdx.x is
+//           the CTA's rank in it. A cluster has one of two uses. With few tiles, its CTAs split one
+//           tile's K (split_k.cuh). With many, two CTAs take the same tokens, and each loads half
+//           of x and multicasts it. That saves L2 traffic and so power, which is what limits a
+//           large GEMM. Without clusters, blockIdx.x splits K too, and sum_splits.cu reduces.
 // Needs:    x and W aligned to 16 bytes. With split-K, a cluster for each tile.
 #include <common/ptx/memory.cuh>
 #include <matmul/gemm/consumer.cuh>

@@ -2,7 +2,7 @@
 // any 4-bit codes are. This file has the producer's part for the high bits and the headers, and the
 // consumers' Readers (readers.cuh).
 //
-// Needs:    a stage's part of a row lies within one block.
+// Needs:    a stage's part of a row lies within one block, unless blocks are single runs.
 #pragma once
 
 #include <matmul/gemm/producer_scales.cuh>
@@ -18,8 +18,9 @@ DEVICE void copy_high_bits(typename C::StageScales& target, const typename C::We
   constexpr int kPieceBytes = StageScales::kPieceBytes, kPieces = StageScales::kPieces;
   const u32 piece = lane_index() % kPieces, run = u32(at.column) / kRunValues;
   const u8* first = reinterpret_cast<const u8*>(weight.row_codes(at.expert, 0)) +
-                    u64(run / kBlockRuns) * Element::kBlockBytes + Element::kLowBytes +
-                    run % kBlockRuns * Element::kHighWords * sizeof(u32) + piece * kPieceBytes;
+                    u64(run / Element::kBlockRuns) * Element::kBlockBytes + Element::kLowBytes +
+                    run % Element::kBlockRuns * Element::kHighWords * sizeof(u32) +
+                    piece * kPieceBytes;
   const u32 pitch = weight.stored_chunk(weight.chunks) * kChunkBytes;
 #pragma unroll 4
   for (int row = lane_index() / kPieces; row < C::kWeightRows; row += kWarp / kPieces) {
@@ -40,7 +41,7 @@ DEVICE void load_headers(typename C::StageScales& target, const typename C::Weig
   // Passes whose loads are in flight together: as many as the producer has registers for.
   constexpr int kBatch = kPasses % 2 == 0 && kInnerWords <= 2 ? 2 : 1;
   const u32* first = weight.scales.values + weight.scale_index(at.expert, 0, at.column);
-  const u32 first_inner = 1 + u32(at.column) % kBlockValues / (2 * kRunValues);
+  const u32 first_inner = 1 + u32(at.column) % Element::kBlockValues / (2 * kRunValues);
 #pragma unroll 1
   for (int own = 2 * lane_index(); own < C::kWeightRows; own += kBatch * 2 * kWarp) {
     u32 outer[kBatch][2], inner[kBatch][2][kInnerWords];
@@ -74,13 +75,44 @@ DEVICE void load_headers(typename C::StageScales& target, const typename C::Weig
   }
 }
 
+// The same for q5_0, whose headers also hold the high bits. Consecutive lanes go along a row's
+// runs, so that a load touches few cache lines.
+template <class C>
+DEVICE void load_run_headers(typename C::StageScales& target, const typename C::Weight& weight,
+                             TileOrigin at) {
+  constexpr int kPassRows = 2 * kWarp / C::kRowChunks, kBatch = 2;
+  const int run = lane_index() % C::kRowChunks;
+  const int column = min(at.column + run * kRunValues, weight.columns() - 1);
+  const u32* first = weight.scales.values + weight.scale_index(at.expert, 0, column);
+#pragma unroll 1
+  for (int own = lane_index() / C::kRowChunks * 2; own < C::kWeightRows;
+       own += kBatch * kPassRows) {
+    Words<2> headers[2 * kBatch];
+#pragma unroll
+    for (int i = 0; i < 2 * kBatch; ++i) {
+      const int row = min(at.row + own + i / 2 * kPassRows + i % 2, weight.rows - 1);
+      const u32* header = rows_below(first, weight.stored_row(row), weight.scales.layout.per_row);
+      headers[i] = *reinterpret_cast<const Words<2>*>(header);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kBatch; ++i) {
+      const int row = own + i / 2 * kPassRows + i % 2;
+      *reinterpret_cast<u32*>(target.high + target.high_offset(row, 4 * run)) = headers[i].word[1];
+      if (i % 2) continue;
+      const u32 factors = pack_pair<typename C::MmaOp::Operand>(
+          first_of_pair<f16>(headers[i].word[0]), first_of_pair<f16>(headers[i + 1].word[0]));
+      target.write(target.offset_of(row, run), {factors});
+    }
+  }
+}
+
 // For x W^T. The nibbles are stored in the MMA's order, so lane 4g + t loads only word t of each
 // run. That is as cheap to decode as kReorderedX is for other formats, with x left as it is.
-template <class C, int kBits>
-struct Reader<C, kInOrder, KQuant<kBits>> : Reader<C, kInOrder, Int4> {
+template <class C, int kBits, int kBlock>
+struct Reader<C, kInOrder, KQuant<kBits, kBlock>> : Reader<C, kInOrder, Int4> {
   using Base = Reader<C, kInOrder, Int4>;  // for its order of rows, and its scales
   using Raw = typename Base::Raw;          // word 0 of a row has nibbles, and word 1 high bits
-  using Element = KQuant<kBits>;
+  using Element = KQuant<kBits, kBlock>;
   using StageScales = typename C::StageScales;
 
   int t = lane_index() % 4;
@@ -119,9 +151,9 @@ struct Reader<C, kInOrder, KQuant<kBits>> : Reader<C, kInOrder, Int4> {
 // For x W. A warp takes one run of each row, of which lane 4g + t needs values 4g to 4g + 3. They
 // lie in two words, out of ldmatrix's reach, so the lane loads them from each of its rows, and
 // packs them a code to a byte.
-template <class C, int kBits>
-struct Reader<C, kTransposedW, KQuant<kBits>> : Reader<C, kTransposedW, Int4> {
-  using Element = KQuant<kBits>;
+template <class C, int kBits, int kBlock>
+struct Reader<C, kTransposedW, KQuant<kBits, kBlock>> : Reader<C, kTransposedW, Int4> {
+  using Element = KQuant<kBits, kBlock>;
   using StageScales = typename C::StageScales;
 
   struct Raw {

@@ -181,16 +181,18 @@ struct Producer {
       copy_codes(shared.stages[state.stage], work.origin<C>(k_block));
       copy_x(shared.stages[state.stage], work.tokens, k_block);
     }
-    if constexpr (W::kHighBits > 0) {
+    if constexpr (W::kHasHighInRows) {
       copy_high_bits<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
     }
-    if constexpr (!kHopper || W::kHighBits > 0) tie_copies_to(shared.full[state.stage]);
+    if constexpr (!kHopper || W::kHasHighInRows) tie_copies_to(shared.full[state.stage]);
   }
 
   // Waits until the stage is empty, fills it, and signals the consumers.
   DEVICE void fill(typename C::PipelineState state, const Work& work, int k_block) const {
     start_copies(state, work, k_block);
-    if constexpr (kIsKQuant<typename W::Element>) {
+    if constexpr (W::Block::kHasHighInHeader) {
+      load_run_headers<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
+    } else if constexpr (kIsKQuant<typename W::Element>) {
       load_headers<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
     } else if constexpr (!C::kIsA8) {
       load_scales<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));

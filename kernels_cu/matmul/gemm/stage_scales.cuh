@@ -46,7 +46,7 @@ struct alignas(16) FactorScales {
   }
 };
 
-// For q5_k and q6_k: the same, and the codes' high bits, of which a row has kRowBytes.
+// For q5_0, q5_k and q6_k: the same, and the codes' high bits, of which a row has kRowBytes.
 template <class Factors, int kWeightRows, int kRowBytes, int kLaneRows>
 struct WithHighBits : Factors {
   static constexpr int kPieceBytes = kRowBytes < kChunkBytes ? kRowBytes : kChunkBytes;

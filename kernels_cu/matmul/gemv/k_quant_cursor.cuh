@@ -13,8 +13,9 @@ struct Chunk<W, true> {
 
   Words<4> low;
   High high;
-  // Two adjacent lanes need the same two words of the header. The even one loads the runs' bytes,
-  // and the odd one the block's scales, since an exchange costs less than a scattered load.
+  // With long blocks, two adjacent lanes need the same two words of the header. The even one loads
+  // the runs' bytes, and the odd one the block's scales, since an exchange costs less than a
+  // scattered load.
   u32 header;
 
   DEVICE static int span_of(int vector) { return vector * kVector / W::kSpan; }
@@ -31,10 +32,13 @@ struct Chunk<W, true> {
 
   template <class Decode>
   DEVICE PairScales pair_scales() const {
-    const u32 other = __shfl_xor_sync(kAllLanes, header, 1);
-    const bool is_odd = lane_index() % 2;
-    const u32 factors =
-        Decode::Codes::factors_of({is_odd ? header : other, is_odd ? other >> 16 : header});
+    typename Element::Scales scales{header};
+    if constexpr (!Element::kHasHighInHeader) {
+      const u32 other = __shfl_xor_sync(kAllLanes, header, 1);
+      const bool is_odd = lane_index() % 2;
+      scales = {is_odd ? header : other, is_odd ? other >> 16 : header};
+    }
+    const u32 factors = Decode::Codes::factors_of(scales);
     return {factors, broadcast_half(factors, 1)};
   }
 
@@ -52,6 +56,8 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
   using Element = typename W::Element;
   using High = typename Chunk<W>::High;
 
+  static constexpr int kBlockRuns = Element::kBlockRuns;
+
   // Each of these is the lane's own part of block 0.
   const u8* low;
   const u8* high;
@@ -64,10 +70,11 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
     const auto* codes = reinterpret_cast<const u8*>(weight.row_codes(range.expert, range.first));
     const u32* headers = weight.scales.values + weight.scale_index(range.expert, range.first, 0);
     low = pointer_in_register(codes + run * kChunkBytes);
-    if constexpr (Element::kHighWords > 0) {
+    if constexpr (W::kHasHighInRows) {
       high = pointer_in_register(codes + Element::kLowBytes + run * sizeof(High));
     }
-    header = pointer_in_register(headers + (run % 2 ? 0 : 1 + run / 2));
+    header =
+        pointer_in_register(headers + (Element::kHasHighInHeader || run % 2 ? 0 : 1 + run / 2));
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const u32 stored_offset = weight.stored_row(min(row_of(i), range.count - 1));
@@ -82,10 +89,15 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
       const u64 block = u64(blocks[i]) + ahead / kBlockRuns;
       const u8* source = low + block * Element::kBlockBytes;
       targets[i].low = kStreaming ? load_once(source) : load_with_line(source);
-      if constexpr (Element::kHighWords > 0) {
+      if constexpr (W::kHasHighInRows) {
         targets[i].high = *reinterpret_cast<const High*>(high + block * Element::kBlockBytes);
       }
-      targets[i].header = header[block * kHeaderWords];
+      if constexpr (Element::kHasHighInHeader) {
+        const Words<2> both = reinterpret_cast<const Words<2>*>(header)[block];
+        targets[i].header = both.word[0], targets[i].high = {both.word[1]};
+      } else {
+        targets[i].header = header[block * Element::kHeaderWords];
+      }
     }
   }
 

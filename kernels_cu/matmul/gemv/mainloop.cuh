@@ -42,7 +42,7 @@ struct GemvWarp {
   static constexpr int kPartVectors = kVectors / kParts;
   static constexpr int kStride = kWarps * kStepChunks;  // chunks from a warp's step to its next
   static_assert(kParts <= 2);
-  static_assert(!kIsKQuant<typename W::Element> || kStride % kBlockRuns == 0);
+  static_assert(kStride % W::Block::kBlockRuns == 0);
 
   using StoredVector = Words<kVector * X::kValueBytes / sizeof(u32)>;  // eight values of x
   using Staged = Staging<kBlockM, kVectors * X::kValueBytes / 2>;
