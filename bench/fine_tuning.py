@@ -1,6 +1,6 @@
 """Times a LoRA step of gpt-oss-20b with random weights, and prints the figures as JSON.
 
-python -m bench.fine_tuning [--json bench/results/h100-fine-tuning.json]
+python -m bench.fine_tuning [--json bench/results/h200-fine-tuning.json]
 """
 
 import argparse
@@ -17,9 +17,9 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from bench.models import PUBLISHED_GPT_OSS, TRAINING_TOKENS, build, seconds, tokens
+from bench.models import PUBLISHED_GPT_OSS, build, seconds, tokens
 
-RANK, ROUNDS = 16, 8
+RANK, ROUNDS, TRAINING_TOKENS = 16, 8, 1024
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 TARGETS = {
     "attention": None,

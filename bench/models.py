@@ -38,7 +38,7 @@ from bench.architectures import (
 )
 from bench.harness import copy_bytes_per_second
 
-ROUNDS, TRAINING_TOKENS, BATCH, LONG_PROMPT = 4, 1024, 16, 8192
+ROUNDS, BATCH, LONG_PROMPT = 4, 16, 8192
 DEVICE = "cuda"
 FP8_ROWS = cq.Quantizer("fp8_e4m3", block="row")
 Figures = Iterator[tuple[str, float]]
@@ -223,27 +223,6 @@ def first_call(layers: int | None) -> Figures:
             yield f"s with the kernel cache {state}", float(printed.split()[-1])
 
 
-def lora(layers: int | None) -> Figures:
-    import peft
-
-    model = build(PUBLISHED_GPT_OSS, layers).train()
-    model.gradient_checkpointing_enable()
-    adapters = peft.LoraConfig(r=16, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
-    model = peft.get_peft_model(model, adapters)
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
-    ids = tokens(TRAINING_TOKENS)
-
-    def step() -> None:
-        model(ids, labels=ids, use_cache=False).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    yield "step ms", 1e3 * seconds(step)
-    yield "peak GB", torch.cuda.max_memory_reserved() / 1e9
-
-
 def loading(layers: int | None) -> Figures:
     """Device memory, as a 16-bit folder is packed, and then as the packed folder is opened."""
     with tempfile.TemporaryDirectory() as work:
@@ -282,7 +261,6 @@ JOBS: dict[str, Callable[[int | None], Figures]] = {
     **{f"example {variant}": partial(example, variant) for variant in (INT4, NVFP4)},
     f"a token of {BATCH} sequences of {LONG_PROMPT}, {INT4}": long_context,
     f"first call, {INT4}": first_call,
-    f"LoRA {PUBLISHED_GPT_OSS}": lora,
     f"loading {LLAMA}": loading,
     "host time of Linear": host_time,
     # Last, since the profiler slows later launches.

@@ -113,7 +113,9 @@ def grid(rows: list[Row]) -> str:
     def cells(name: str, line: dict[int, Row]) -> list[str]:
         peers = dict.fromkeys(peer[0] for peer in map(best_peer, line.values()) if peer)
         case = re.sub(
-            r"^(sweep |invariant |spaced |portable |gated )?(linear|moe_linear|moe) ", "", name
+            r"^(sweep |invariant |spaced |portable |gated |GGUF )?(linear|moe_linear|moe) ",
+            "",
+            name,
         )
         return [case, *(beside_peer(line.get(tokens)) for tokens in columns), ", ".join(peers)]
 
@@ -170,7 +172,7 @@ def chosen(report: dict[str, Any], pattern: str, with_target: bool = False) -> l
 
 
 def sections(report: dict[str, Any]) -> dict[str, str]:
-    memory_bound = chosen(report, "(?!linear|invariant|spaced|moe|sweep|training)")
+    memory_bound = chosen(report, "(?!linear|invariant|spaced|moe|sweep|training|GGUF)")
     return {
         "origin": origin(report),
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
@@ -201,6 +203,7 @@ def layer_sections(report: dict[str, Any]) -> dict[str, str]:
         "norms": best_peer_table(chosen(report, r"\w+_norm|rope|route|embedding")),
         "plain": grid(chosen(report, "linear bfloat16")),
         "gated": grid(chosen(report, "gated")),
+        "gguf": grid(chosen(report, "GGUF")),
         "attention": by_cache_format(chosen(report, "attention|append_kv")),
     }
 
@@ -209,15 +212,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.report", description=__doc__)
     add = partial(parser.add_argument, type=Path)
     add("json", nargs="?", default=RESULTS / "h100.json", help="a run of python -m bench")
-    add("--portable", default=RESULTS / "h100-portable.json", help="the same with --portable")
+    add("--portable", default=RESULTS / "h200-portable.json", help="the same with --portable")
     add("--layer", default=RESULTS / "h200-layer.json", help="the same for the rest of a layer")
     add("--models", default=RESULTS / "h200-models.json", help="a run of python -m bench.models")
-    add("--jobs", default=RESULTS / "h100-models.json", help="one for LoRA and loading")
+    add("--jobs", default=RESULTS / "h100-models.json", help="one for loading")
+    add("--tuning", default=RESULTS / "h200-fine-tuning.json", help="a run of bench.fine_tuning")
     add("--vllm", default=RESULTS / "h200-vllm.json", help="a run of python -m bench.serving")
     runs = {name: json.loads(path.read_bytes()) for name, path in vars(parser.parse_args()).items()}
     report = runs["json"]
     fields = sections(report) | layer_sections(runs["layer"])
-    fields |= models.sections(runs["models"], runs["jobs"], runs["vllm"])
+    fields |= models.sections(runs["models"], runs["jobs"], runs["vllm"], runs["tuning"])
     fields["portable"] = grid(runs["portable"]["rows"])
     template = Template((HERE / "performance.md.in").read_text())
     (DOCS / "performance.md").write_text(template.substitute(fields))

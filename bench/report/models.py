@@ -54,7 +54,15 @@ def serving(jobs: Jobs) -> str:
     return table(["Model and kernels", "1 sequence", "16", "64", "Prefill, ms", "Start, s"], lines)
 
 
-def sections(models: Jobs, jobs: Jobs, vllm: Jobs) -> dict[str, str]:
+def fine_tuning(jobs: Jobs) -> str:
+    names = "step ms", "peak GB"
+    lines = (
+        [job, *_cells(figures, names)] for job, figures in jobs.items() if "step ms" in figures
+    )
+    return table(["Adapters on", "Step, ms", "Peak GB"], lines)
+
+
+def sections(models: Jobs, jobs: Jobs, vllm: Jobs, tuning: Jobs) -> dict[str, str]:
     return {
         "model_machine": models["machine"],
         "models": generating(models),
@@ -62,6 +70,8 @@ def sections(models: Jobs, jobs: Jobs, vllm: Jobs) -> dict[str, str]:
         "model_figures": others(models),
         "job_machine": jobs["machine"],
         "job_figures": others(jobs),
+        "tuning_machine": tuning["machine"],
+        "tuning": fine_tuning(tuning),
         "vllm_machine": vllm["machine"],
         "vllm": serving(vllm),
     }
