@@ -141,10 +141,11 @@ def products(array):
         yield partial(cq.linear, array((tokens, rows), dtype), weight(rows, depth), transpose=True)
 
     for tokens, name in itertools.product((1, 16, 70, 300), K_QUANTS):
-        w, indices = sketched_weight(array, name, 3, 90, 768), array((tokens, 2), INT32)
-        yield partial(cq.linear, array((tokens, 90), BFLOAT16), w[0], transpose=True)
-        yield partial(cq.linear, array((tokens, 768), BFLOAT16), w[1])
-        yield partial(cq.moe_linear, array((tokens, 768), BFLOAT16), indices, w)
+        w, stack = (sketched_weight(array, name, *rows, 768) for rows in [(90,), (3, 90)])
+        indices = array((tokens, 2), INT32)
+        yield partial(cq.linear, array((tokens, 90), BFLOAT16), w, transpose=True)
+        yield partial(cq.linear, array((tokens, 768), BFLOAT16), w)
+        yield partial(cq.moe_linear, array((tokens, 768), BFLOAT16), indices, stack)
 
     for tokens, rows in [(8, 4001), (13, 6001)]:
         yield partial(cq.linear, array((tokens, 4128), BFLOAT16), weight(rows, 4128))

@@ -107,14 +107,15 @@ FORMATS = {
 TARGET_FORMATS = {name: format for name, format in FORMATS.items() if format.scale_rules}
 
 
-def find_format(function: str, name: object, among: dict[str, Format] = FORMATS) -> Format:
+def find_format(function: str, name: object, to_make: bool = False) -> Format:
     if not isinstance(name, str):
         raise TypeError(f"{function}: format must be a name such as 'mxfp4', not {name!r}")
-    if name not in among:
+    if name not in FORMATS or (to_make and not FORMATS[name].scale_rules):
         problem = f"{name} can be read from GGUF files, but not made"
         problem = problem if name in FORMATS else f"unknown format {name!r}"
-        raise ValueError(f"{function}: {problem}; choose {checks.either(among)}")
-    return among[name]
+        choices = checks.either(TARGET_FORMATS if to_make else FORMATS)
+        raise ValueError(f"{function}: {problem}; choose {choices}")
+    return FORMATS[name]
 
 
 def checked_block(function: str, format: Format, block: object) -> Block:

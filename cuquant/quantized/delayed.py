@@ -68,7 +68,7 @@ class DelayedScaling:
     def __init__(
         self, format: str, *, history: int = 1024, margin: int = 0, algorithm: str = "max"
     ) -> None:
-        found = find_format("DelayedScaling", format)
+        found = find_format("DelayedScaling", format, to_make=True)
         self.format = format
         self.history = checks.integer("DelayedScaling", "history", history)
         self.margin = checks.integer("DelayedScaling", "margin", margin)

@@ -22,7 +22,6 @@ from cuquant.core.arrays import (
 from cuquant.core.compiling import is_compiling
 from cuquant.core.formats import (
     FORMATS,
-    TARGET_FORMATS,
     Block,
     Format,
     Scheme,
@@ -101,7 +100,7 @@ class Quantizer:
     _literals: tuple[Any, ...] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        format = find_format("Quantizer", self.format, TARGET_FORMATS)
+        format = find_format("Quantizer", self.format, to_make=True)
         scheme = Scheme(
             format.name,
             checked_block("Quantizer", format, self.block),

@@ -43,9 +43,13 @@ struct TransposedPatch {
   DEVICE Vector<T>& at(int row, int fragment) { return fragments[row][fragment ^ row / kVector]; }
 };
 
+// From sm_100, a source that loads two vectors would spill with two CTAs per SM.
+template <class Source>
+constexpr int kTransposeCtas = CQ_ARCH > 90 && sizeof(typename Source::Loaded) > 16 ? 1 : 2;
+
 template <class Source, class Sink, bool kAligned, bool kReturns>
 __global__ void __launch_bounds__(TransposePatch<typename Source::Value>::kThreads,
-                                  kMinCtasPerSm<2>)
+                                  kMinCtasPerSm<kTransposeCtas<Source>>)
     transpose(Source source, Sink sink, BatchShape shape) {
   using T = typename Source::Value;
   constexpr int kRowsAtOnce = TransposePatch<T>::kThreads / kSquaresDown;

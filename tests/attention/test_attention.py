@@ -146,12 +146,12 @@ def test_views_are_read_in_place(kernels):
 
 @pytest.mark.parametrize("architecture", DEVICES)
 def test_every_head_size_and_format_fits_and_no_cache_is_expanded(architecture):
-    array = Planner(DEVICES[architecture])
+    array, dtype = Planner(DEVICES[architecture]), FLOAT16 if architecture == 75 else BFLOAT16
     for head_dim in range(32, 257, 32):
         for name in CACHES:
-            cache = sketched_cache(array, name, (1, 2**20, 2, head_dim), BFLOAT16)
+            cache = sketched_cache(array, name, (1, 2**20, 2, head_dim), dtype)
             for tokens in (1, 4, 8, 16, 100):
-                cq.attention(array((1, tokens, 8, head_dim), BFLOAT16), cache, cache)
+                cq.attention(array((1, tokens, 8, head_dim), dtype), cache, cache)
     assert array.scratch_bytes <= 2**24
 
 
