@@ -147,7 +147,7 @@ def products(array):
         yield partial(cq.linear, array((tokens, 768), BFLOAT16), w)
         yield partial(cq.moe_linear, array((tokens, 768), BFLOAT16), indices, stack)
 
-    for tokens, rows in [(8, 4001), (13, 6001)]:
+    for tokens, rows in [(8, 4001), (13, 6001), (29, 600), (700, 2000)]:
         yield partial(cq.linear, array((tokens, 4128), BFLOAT16), weight(rows, 4128))
 
     for tokens, (inputs, name) in zip(itertools.cycle((3, 13, 70, 300)), A8_FORMATS):

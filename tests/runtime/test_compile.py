@@ -6,7 +6,7 @@ import pytest
 
 from cuquant.cuda.runtime.sources import KERNELS
 from tests import sanitize
-from tests.support.sketch import Planner
+from tests.support.sketch import SMALL_GPU, Planner
 from tests.variants import all_variants
 
 nvrtc = pytest.importorskip("tests.support.nvrtc", reason="needs cuda-bindings")
@@ -26,10 +26,12 @@ def test_compiles_cleanly(kernel, architecture):
 def test_every_kernel_is_compiled_and_sanitized():
     code = "".join(path.read_text() for path in KERNELS.rglob("*.cu"))
     defined = set(re.findall(r"__global__[^{]*?\s(?!__)(\w+)\(\s*(?:const |\w+\*? \w|\w+<)", code))
-    planner = Planner()
-    for call in sanitize.all_calls(planner):
-        call()
-    for kernels in ([launch.kernel for launch in planner.launches], dict(VARIANTS)):
+    planners = [Planner(), Planner(SMALL_GPU)]  # as the sanitizer's script runs them
+    for planner in planners:
+        for call in sanitize.all_calls(planner):
+            call()
+    sanitized = [launch.kernel for planner in planners for launch in planner.launches]
+    for kernels in (sanitized, dict(VARIANTS)):
         assert {kernel.name.partition("<")[0] for kernel in kernels} == defined
 
 

@@ -133,6 +133,8 @@ CASES += [
     {**case, "dtype": FLOAT16}
     for case in in_turn([TILINGS[3], TILINGS[-1], *PLANNED[::2]], [TURING], list(COMMON_WEIGHTS))
 ]
+# Narrow layers, which other GPUs take with a longer GEMV, or with split-K.
+CASES += in_turn([{"shape": (32, 4096)}, {"shape": (64, 1024)}], [80], ["int4-zeros"])
 
 
 def call(array, case):
