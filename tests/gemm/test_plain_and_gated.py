@@ -20,6 +20,15 @@ def test_plain_weights(backend, tokens, transpose):
     assert_product(y, x, matrix, bias)
 
 
+@pytest.mark.parametrize("interleave", [0, 1])
+def test_an_odd_count_of_gated_results(any_kernels, interleave):
+    """Some tilings store two results at once, which would be misaligned, or past the row's end."""
+    operands = [*map(any_kernels.put, (normal((33, 64), FLOAT16), packed_weight("nvfp4", 6, 64)))]
+    with forced(max(tilings_for(any_kernels.device, "nvfp4"), key=lambda each: each.mma_tiles)):
+        fused = cq.linear(*operands, activation="swiglu", interleave=interleave)
+        assert_same_bits(fused, cq.swiglu(cq.linear(*operands), interleave=interleave))
+
+
 @pytest.mark.parametrize("transpose", [False, True])
 def test_every_tiling_of_plain_weights(any_gpu, transpose):
     weight = normal((416, 352), seed=1)

@@ -26,6 +26,8 @@ def with_adjacent_sides(weight: Weight, gate: Activation) -> Weight | None:
     One thread then holds both inputs of each gated activation. `gate.interleave` is 1 if the rows
     alternate already, and 0 if they are stored as two halves.
     """
+    if weight.rows % 4 and not weight.transpose:  # a thread may store two results as one vector
+        return None
     if gate.interleave == 1:
         return weight
     # The GEMV kernels hold the distance between the two halves, in chunks, in 32 bits.
