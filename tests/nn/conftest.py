@@ -10,6 +10,7 @@ NEEDS = {
     "test_example.py": ["torch", "transformers", "accelerate"],
     "test_fused.py": ["torch", "transformers", "accelerate", "peft"],
     "test_gguf.py": ["torch", "transformers", "accelerate", "peft", "gguf"],
+    "test_turing.py": ["torch", "transformers", "accelerate"],
     "test_other_checkpoints.py": ["torch", "transformers", "accelerate", "peft", "gguf"],
     "test_task_heads.py": ["torch", "transformers", "accelerate", "peft"],
     "test_generate.py": ["torch", "transformers", "accelerate"],
