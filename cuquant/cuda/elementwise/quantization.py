@@ -14,7 +14,7 @@ from cuquant.cuda.runtime.plan import Plan, kernel
 
 SWIZZLE_THREADS = 256
 GATHER_THREADS, GATHER_WORDS = 128, 8
-_BYTE_ENCODINGS = {"float8_e8m0fnu": "E8M0Scale", "float8_e4m3fn": "E4M3Scale"}
+BYTE_ENCODINGS = {"float8_e8m0fnu": "E8M0Scale", "float8_e4m3fn": "E4M3Scale"}
 
 
 def pass_through(plan: Plan, options: None, x: Buffer, target: Target) -> None:
@@ -44,7 +44,7 @@ def _decoder(
         headers = k_quant_headers(plan, format, scales)
         return struct("DecodeKQuant", dtype, format.element.name, codes=data, headers=headers)
     byte_type = format.scaling.byte_type
-    encoding = _BYTE_ENCODINGS[byte_type] if byte_type else instance("FloatScale", scales.dtype)
+    encoding = BYTE_ENCODINGS[byte_type] if byte_type else instance("FloatScale", scales.dtype)
     inner = _stored(plan, encoding, scales, slots.of_block(block, moved, groups))
     if zero_points is not None:
         inner = struct("StoredScalesAndZeros", encoding, scales=inner, zero_points=zero_points)

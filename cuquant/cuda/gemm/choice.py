@@ -19,7 +19,7 @@ from cuquant.cuda.runtime.plan import TURING, Device
 
 MAX_UNSORTED_ASSIGNMENTS = 128  # UnsortedAssignments::kMax in experts/buckets.cuh
 MAX_KERNELS = 10  # for one weight matrix, over all batch sizes
-_SPARSE_PENALTY = 1.5  # for a tiling that leaves over a third of the SMs idle
+_IDLE_PENALTY = 1.5  # for a tiling that leaves over a third of the SMs idle
 _SAMPLED_M = (4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 2048, 4096)
 
 
@@ -29,6 +29,11 @@ def choose(device: Device, problem: Problem, min_m: int | None = None) -> GemvTi
         gemv = None if min_m else _moe_gemv(device, problem, problem.experts)
         return gemv or _moe_gemm(device, problem, problem.experts, min_m)
     return _gemv(device, problem) or _gemm(device, problem)
+
+
+def _leaves_sms_idle(device: Device, ctas: int) -> bool:
+    """Whether so few CTAs leave over a third of the SMs with none."""
+    return 3 * ctas < 2 * device.sms
 
 
 def _first_that_fits(
@@ -88,12 +93,7 @@ def _gemv_tilings(device: Device, problem: Problem) -> Iterator[GemvTiling]:
         yield from _plain_gemv_tilings(problem, tiles)
         return
     if weight.is_k_quant and (weight.decoder.high_bits or block_m == 16):
-        if weight.element is Q5_K and device.architecture == HOPPER:  # where these do not spill
-            if block_m <= 8 and tiles > 4:
-                yield GemvTiling(block_m=8, warps=4, mma_tiles=2, ctas_per_sm=4)
-            elif block_m == 4 and tiles == 3:
-                yield tiling(warps=8, mma_tiles=1, ctas_per_sm=3)
-        yield from _k_quant_gemv_tilings(device, max(block_m, 8), tiles)
+        yield from _k_quant_gemv_tilings(device, problem, block_m, tiles)
         return
     # Every CTA reads all of x. With 16 tokens and a long K, that costs more than split-K does in
     # the GEMM kernel.
@@ -139,8 +139,8 @@ def _portable_gemv_tilings(
     tiling, weight = partial(GemvTiling, block_m=block_m), problem.weight
     if tiles > 3 or (problem.inputs and not weight.is_sub_byte):
         return
-    if 3 * ceil_div(problem.n, tiles * MMA_ROWS) < 2 * device.sms and tiles > 1:
-        # One CTA for each SM would leave over a third of them idle.
+    if tiles > 1 and _leaves_sms_idle(device, ceil_div(problem.n, tiles * MMA_ROWS)):
+        # Narrower CTAs fill them, two to an SM.
         is_staged = block_m >= 16
         block_m = max(block_m, 8) if weight.is_plain else block_m
         yield GemvTiling(
@@ -155,8 +155,17 @@ def _portable_gemv_tilings(
             yield tiling(warps=warps, mma_tiles=tiles, ctas_per_sm=1, staged=True)
 
 
-def _k_quant_gemv_tilings(device: Device, block_m: int, tiles: int) -> Iterator[GemvTiling]:
+def _k_quant_gemv_tilings(
+    device: Device, problem: Problem, block_m: int, tiles: int
+) -> Iterator[GemvTiling]:
     """High bits and headers take the registers that x would be loaded into, so x is staged."""
+    # Only q5_k, and only on Hopper, has registers left for these two unstaged tilings.
+    if problem.weight.element is Q5_K and device.architecture == HOPPER:
+        if block_m <= 8 and tiles > 4:
+            yield GemvTiling(block_m=8, warps=4, mma_tiles=2, ctas_per_sm=4)
+        elif block_m == 4 and tiles == 3:
+            yield GemvTiling(block_m=4, warps=8, mma_tiles=1, ctas_per_sm=3)
+    block_m = max(block_m, 8)
     tiling = partial(GemvTiling, block_m=block_m, staged=True)
     if tiles <= 2:
         yield tiling(warps=16 if block_m == 8 else 12, mma_tiles=tiles, ctas_per_sm=1)
@@ -221,8 +230,8 @@ def _best_split(device: Device, problem: Problem, tiling: GemmTiling) -> tuple[f
     def time_of(split: GemmTiling) -> float:
         # The rates were fitted on a Hopper card. Where they are only a guess, filling the GPU is
         # the safer choice.
-        is_sparse = 3 * split.tile_count(problem) * split.split_k < 2 * device.sms
-        penalty = _SPARSE_PENALTY if is_sparse and device.architecture != HOPPER else 1
+        leaves_idle = _leaves_sms_idle(device, split.tile_count(problem) * split.split_k)
+        penalty = _IDLE_PENALTY if leaves_idle and device.architecture != HOPPER else 1
         return penalty * cost.estimate(device, problem, split, cost.rates_of(device))
 
     return min((time_of(split), split) for split in with_split_k(device, problem, tiling))

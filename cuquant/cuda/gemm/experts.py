@@ -108,7 +108,7 @@ def _down_and_sum(
     max_slots, warps, ctas_per_sm = (4, 3, 2) if slots <= 4 else (_MAX_FUSED_SLOTS, 2, 1)
     problem = problem_of(routing_weights.size, hidden, down, invariant=False)
     if problem.weight.is_k_quant:
-        warps, ctas_per_sm = 2, 2 if slots <= 4 else 1  # each warp must advance by whole blocks
+        warps = 2  # each warp must advance by whole blocks
     if problem.weight.span == 16 and (
         problem.weight.has_zero_points or problem.weight.has_2d_groups
     ):

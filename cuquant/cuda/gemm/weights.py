@@ -8,7 +8,7 @@ import numpy as np
 from cuquant.core.arrays import FLOAT32
 from cuquant.core.formats import INT4_ZERO, INTEGER4, Q4_K, Q5_K, Q6_K, Element
 from cuquant.core.packed import Packed
-from cuquant.cuda.elementwise.quantization import k_quant_headers
+from cuquant.cuda.elementwise.quantization import BYTE_ENCODINGS, k_quant_headers
 from cuquant.cuda.gemm.problem import WeightKind
 from cuquant.cuda.gemm.tilings import CHUNK_BYTES
 from cuquant.cuda.runtime.params import Buffer, Struct, instance, struct
@@ -17,7 +17,6 @@ from cuquant.cuda.runtime.plan import Plan
 MAX_SPAN = 128  # the GEMM kernel's usual K block, within which it fetches scales
 _LINE_BYTES = 128
 _WHOLE_ROW_SHIFT = 31  # maps every column to scale 0
-_BYTE_ENCODINGS = {"float8_e8m0fnu": "E8M0Scale", "float8_e4m3fn": "E4M3Scale"}
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Weight:
 
     def _encoding(self) -> str:
         if byte_type := self.packed.format.scaling.byte_type:
-            return _BYTE_ENCODINGS[byte_type]
+            return BYTE_ENCODINGS[byte_type]
         dtype = self.packed.scales.dtype
         return "Float32Scale" if dtype == FLOAT32 else instance("HalfScale", dtype)
 
