@@ -25,16 +25,19 @@ WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
 }
 # Multiples of rows and depth: none, those to which vLLM pads, and those of humming's widest tiles.
 PADDINGS = (1, 1), (256, 128), (512, 128)
+SORTING = "humming with its sort"
 
 
 class Settings(NamedTuple):
     weight: str
     use_pdl: bool  # programmatic dependent launch
     padding: tuple[int, int]
+    sorts: bool  # whether the time includes sorting the tokens by expert
 
     def __str__(self) -> str:
         rows, _ = self.padding
-        return "humming" + ", PDL" * self.use_pdl + f", padded to {rows}" * (rows > 1)
+        name = SORTING if self.sorts else "humming"
+        return name + ", PDL" * self.use_pdl + f", padded to {rows}" * (rows > 1)
 
 
 def _layer(settings: Settings, x: Any, weight: cq.QuantizedArray, bias: Any) -> Any:
@@ -78,25 +81,39 @@ def _dense(settings: Settings, x: Any, weight: Any, bias: Any) -> Callable[[], A
     return partial(_with_inputs(layer, x), tuning_config={**tuning, "use_pdl": settings.use_pdl})
 
 
-def _experts(settings: Settings, x: Any, indices: Any, weight: Any, bias: Any) -> Callable[[], Any]:
-    """Sorting the tokens is not timed."""
+def _sort(indices: Any, block_m: int, experts: int) -> Callable[[], Any]:
+    """humming has no kernel that sorts. This is the one that vLLM runs before it."""
+    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+
+    return partial(moe_align_block_size, indices, block_m, experts)
+
+
+def _sorted(indices: Any, block_m: int, experts: int) -> Callable[[], Any]:
     from humming.testing.data import generate_moe_tensors
+
+    lists = generate_moe_tensors(indices, experts, "indexed", block_m)[-3:]
+    return lambda: lists
+
+
+def _experts(settings: Settings, x: Any, indices: Any, weight: Any, bias: Any) -> Callable[[], Any]:
     from humming.tune import get_heuristics_config
 
     layer = _layer(settings, x, weight, bias)
     tuning = get_heuristics_config(layer.humming_config, indices.numel(), gemm_type="indexed")
-    *_, order, experts, padded = generate_moe_tensors(
-        indices, len(weight), "indexed", tuning["block_shape"][0]
-    )
-    return partial(
-        _with_inputs(layer, x),
-        sorted_ids=order,
-        expert_ids=experts,
-        num_tokens_padded=padded,
-        top_k=indices.shape[1],
-        compute_config={"gemm_type": "indexed"},
-        tuning_config={**tuning, "use_pdl": settings.use_pdl},
-    )
+    sort = (_sort if settings.sorts else _sorted)(indices, tuning["block_shape"][0], len(weight))
+
+    def call() -> Any:
+        order, experts, padded = sort()
+        return _with_inputs(layer, x)(
+            sorted_ids=order,
+            expert_ids=experts,
+            num_tokens_padded=padded,
+            top_k=indices.shape[1],
+            compute_config={"gemm_type": "indexed"},
+            tuning_config={**tuning, "use_pdl": settings.use_pdl},
+        )
+
+    return call
 
 
 def peers(name: str, shape: tuple[int, ...]) -> dict[str, Peer]:
@@ -108,7 +125,8 @@ def peers(name: str, shape: tuple[int, ...]) -> dict[str, Peer]:
     paddings = sorted(by_shape.values())
     prepare: Callable[..., Callable[[], Any]] = _experts if experts else _dense
     tolerance = 0.02 if name == "mxfp4" else REQUANTIZED
+    choices = product((False, True), paddings, (False, True) if experts else (False,))
     return {
         str(settings): Peer(partial(prepare, settings), tolerance=tolerance)
-        for settings in (Settings(name, *both) for both in product((False, True), paddings))
+        for settings in (Settings(name, *each) for each in choices)
     }
