@@ -1,7 +1,6 @@
 """A pass over vLLM's compiled graphs that moves an MLP's SwiGLU into the gate_up GEMM.
 
-That saves a launch, and writing and reading the widest activation of the model. In a long
-W8A8 batch, the SwiGLU joins the down projection's quantizer instead. The pass sees
+That saves a launch, and writing and reading the widest activation of the model. The pass sees
 ``silu(y[..., :h]) * y[..., h:]`` after Inductor has decomposed it.
 """
 
@@ -21,10 +20,7 @@ class FuseSwiglu(compat.InductorPass):
     def __call__(self, graph: Graph) -> None:
         for product in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
             if gemm := _gated_gemm(product):
-                if down := _quantizing_reader(product, gemm):
-                    _replace(down, ops.mlp, (*gemm.args[:-1], *down.args[1:-1]))
-                else:
-                    _replace(product, ops.linear, (*gemm.args[:-1], True))
+                _fuse(product, gemm)
 
     def uuid(self) -> str:
         """For the cache of compiled graphs."""
@@ -83,22 +79,12 @@ def _gated_gemm(product: Node) -> Node | None:
     return None
 
 
-def _quantizing_reader(product: Node, gate_up: Node) -> Node | None:
-    """The down projection, if it alone reads `product`, and takes the same 8-bit inputs."""
-    if len(product.users) == 1:
-        (down,) = product.users
-        match _inputs(down, ops.linear):
-            case (x, str(gemm), _, _, False) if x is product:
-                return down if ops.parse(gemm).quantizes_like(ops.parse(gate_up.args[1])) else None
-    return None
-
-
-def _replace(node: Node, target: Any, arguments: tuple[Any, ...]) -> None:
-    with node.graph.inserting_before(node):
-        fused = node.graph.call_function(target, arguments)
-    fused.meta.update(val=node.meta["val"])
-    node.replace_all_uses_with(fused)
-    _erase_unused(node)
+def _fuse(product: Node, gemm: Node) -> None:
+    with product.graph.inserting_before(product):
+        fused = product.graph.call_function(ops.linear, (*gemm.args[:-1], True))
+    fused.meta.update(val=product.meta["val"])
+    product.replace_all_uses_with(fused)
+    _erase_unused(product)
 
 
 def _erase_unused(node: Node) -> None:

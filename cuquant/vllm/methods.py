@@ -52,8 +52,6 @@ class CuquantLinearMethod(_Loaded, compat.LinearMethodBase):
         x = empty((tokens, self.gemm.shape[-1]), self.dtype)
         for swiglu in {False, self.gemm.has_halves}:
             ops.multiply(x, self.gemm, parts[0], None, swiglu)
-        if self.gemm.has_halves and self.gemm.input_block:
-            ops.quantized_hidden(x, self.gemm, parts[0], None)
 
 
 class CuquantMoEMethod(_Loaded, compat.FusedMoEMethodBase):

@@ -14,7 +14,6 @@ import torch
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, Array, Shape
 from cuquant.core.formats import Block, Scheme
-from cuquant.cuda.gemm.gated import MOST_DENSE_TOKENS
 from cuquant.ops.gemm.inputs import FEW_TOKENS
 from cuquant.vllm import warmup
 
@@ -38,11 +37,6 @@ class Gemm(NamedTuple):
         has_halves = len(widths) == 2 and widths[0] == widths[1]
         block = _input_block(weight) if is_w8a8 else None
         return cls(tuple(weight.scheme), tuple(weight.shape), has_halves, block, batch_invariant)
-
-    def quantizes_like(self, other: "Gemm") -> bool:
-        """Whether both take 8-bit inputs, of one kind."""
-        ours, theirs = ((gemm.scheme[0], gemm.input_block) for gemm in (self, other))
-        return self.input_block is not None and ours == theirs
 
     @property
     def text(self) -> str:
@@ -89,39 +83,6 @@ def multiply(x: Array, gemm: Gemm, parts: Sequence[Array], bias: Array, swiglu: 
     return cq.linear(x, gemm.weight(parts), bias, activation=activation, **gemm.options(x.shape[0]))
 
 
-def quantized_hidden(x: Array, gemm: Gemm, parts: Sequence[Array], bias: Array) -> Array:
-    """An MLP's hidden values, in 8 bits wherever that saves a pass over them."""
-    quantizer = gemm.options(x.shape[0])["quantize_inputs"]
-    if quantizer is None or x.shape[0] <= MOST_DENSE_TOKENS:
-        return multiply(x, gemm, parts, bias, swiglu=True)
-    return cq.swiglu(multiply(x, gemm, parts, bias, swiglu=False), quantize=quantizer)
-
-
-def _mlp(
-    x: torch.Tensor,
-    gate_up: str,
-    gate_up_parts: list[torch.Tensor | None],
-    gate_up_bias: torch.Tensor | None,
-    down: str,
-    down_parts: list[torch.Tensor | None],
-    down_bias: torch.Tensor | None,
-) -> torch.Tensor:
-    """For two GEMMs that quantize their inputs alike."""
-    warmup.wait()
-    rows, gemm = x.reshape(-1, x.shape[-1]).contiguous(), parse(down)
-    hidden = quantized_hidden(rows, parse(gate_up), gate_up_parts, gate_up_bias)
-    if isinstance(hidden, cq.QuantizedArray):
-        weight = gemm.weight(down_parts)
-        y = cq.linear(hidden, weight, down_bias, batch_invariant=gemm.batch_invariant)
-    else:
-        y = multiply(hidden, gemm, down_parts, down_bias, swiglu=False)
-    return y.view(*x.shape[:-1], y.shape[-1])
-
-
-def _mlp_result(x: torch.Tensor, *operands: Any) -> torch.Tensor:
-    return x.new_empty(*x.shape[:-1], parse(operands[-3]).shape[0])
-
-
 def _linear(
     x: torch.Tensor,
     gemm: str,
@@ -144,10 +105,3 @@ _library.define("linear(Tensor x, str gemm, Tensor?[] parts, Tensor? bias, bool 
 _library.impl("linear", _linear, "CompositeExplicitAutograd")
 torch.library.register_fake("cuquant_vllm::linear", _linear_result, lib=_library)
 linear = torch.ops.cuquant_vllm.linear.default
-_library.define(
-    "mlp(Tensor x, str gate_up, Tensor?[] gate_up_parts, Tensor? gate_up_bias, "
-    "str down, Tensor?[] down_parts, Tensor? down_bias) -> Tensor"
-)
-_library.impl("mlp", _mlp, "CompositeExplicitAutograd")
-torch.library.register_fake("cuquant_vllm::mlp", _mlp_result, lib=_library)
-mlp = torch.ops.cuquant_vllm.mlp.default

@@ -37,9 +37,6 @@ def _fuse(is_w8a8, tokens):
     return calls, torch.equal(graph(x, parts), want)
 
 
-@pytest.mark.parametrize(
-    ("is_w8a8", "tokens", "calls"),
-    [(False, 5, ["linear.default"] * 2), (True, 5, ["mlp.default"]), (True, 600, ["mlp.default"])],
-)
-def test_an_mlp_keeps_its_bits_without_a_separate_activation(is_w8a8, tokens, calls):
-    assert engines.in_a_process(_fuse, is_w8a8, tokens)[0] == (calls, True)
+@pytest.mark.parametrize(("is_w8a8", "tokens"), [(False, 5), (True, 5), (True, 600)])
+def test_an_mlp_keeps_its_bits_without_a_separate_activation(is_w8a8, tokens):
+    assert engines.in_a_process(_fuse, is_w8a8, tokens)[0] == (["linear.default"] * 2, True)
