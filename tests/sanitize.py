@@ -154,6 +154,11 @@ def products(array):
         x, indices = sketched_weight(array, inputs, tokens, 416), array((tokens, 2), INT32)
         yield partial(cq.linear, x, sketched_weight(array, name, 200, 416))
         yield partial(cq.moe_linear, x, indices, sketched_weight(array, name, 5, 45, 416))
+    # Of several waves, so with multicast and buffered stores. The first takes x's scales by TMA.
+    for inputs, name, depth in [("fp8-128", "fp8-tiles", 512), ("fp8-row", "mxfp4", 160)]:
+        x = sketched_weight(array, inputs, 1020, depth)
+        yield partial(cq.linear, x, sketched_weight(array, name, 8400, depth))
+    yield partial(cq.linear, array((1020, 160), BFLOAT16), weight(8400, 160), activation="swiglu")
     x, indices = sketched_weight(array, "fp8-128", 600, 672), array((600, 2), INT32)
     yield partial(cq.moe_linear, x, indices, sketched_weight(array, "fp8-tiles", 5, 140, 672))
     yield partial(

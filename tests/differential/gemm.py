@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import nullcontext
+from functools import wraps
 
 import numpy as np
 
@@ -25,7 +26,15 @@ from cuquant.reference.elements import round_once
 from tests.differential.activations import draw_gate_options
 from tests.differential.weights import K_MULTIPLE, Weights, assert_product, product
 from tests.support.activations import GATED, factors, side_columns, textbook
-from tests.support.gemm import A8_FORMATS, QUANTIZING_TILING, forced, quantized, quantizer, unfused
+from tests.support.gemm import (
+    A8_FORMATS,
+    QUANTIZING_TILING,
+    as_if_large,
+    forced,
+    quantized,
+    quantizer,
+    unfused,
+)
 from tests.support.helpers import DTYPES, assert_same_bits, assert_within
 from tests.support.sketch import SMALL_GPU
 
@@ -33,7 +42,19 @@ WEIGHT_BUDGETS = {2**11: 30, 2**13: 40, 2**15: 25, 2**17: 4.5, 2**19: 0.45, 2**2
 WORK_PER_WEIGHT = 2**22  # multiplications, if that leaves room for a few tokens
 MOST_TOKENS = 600
 MAX_EXPERTS = 1024
-QUANTIZED_SHARE, INVARIANT_SHARE = 0.3, 0.2  # of the families
+QUANTIZED_SHARE, INVARIANT_SHARE, LARGE_SHARE = 0.3, 0.2, 0.25  # of the families
+
+
+def _sometimes_as_if_large(check):
+    """No drawn shape is large enough for the largest tilings. The simulator is too slow in them."""
+
+    @wraps(check)
+    def wrapped(case):
+        is_large = case.family.chance(LARGE_SHARE) and case.backend.is_gpu
+        with as_if_large() if is_large else nullcontext():
+            check(case)
+
+    return wrapped
 
 
 def _weights(case):
@@ -117,6 +138,7 @@ def _draw_bias(case, shape):
     return case.draws.normal(shape, dtype) if case.family.chance(0.5) else None
 
 
+@_sometimes_as_if_large
 def linear(case):
     if case.family.chance(QUANTIZED_SHARE):
         _with_quantized_inputs(case)
@@ -150,6 +172,7 @@ def linear(case):
         _assert_invariant(case, cq.linear, y, [x], *operands[1:], **options)
 
 
+@_sometimes_as_if_large
 def plain_linear(case):
     family, draws = case.family, case.draws
     dtype, transpose = case.mma_dtype(), family.chance(0.3)
@@ -167,6 +190,7 @@ def plain_linear(case):
         _assert_invariant(case, cq.linear, y, [x], *operands[1:], **options)
 
 
+@_sometimes_as_if_large
 def gated_linear(case):
     """Within what the activation may give, for any rounding that the GEMM is allowed."""
     family, draws = case.family, case.draws

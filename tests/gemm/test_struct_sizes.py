@@ -70,7 +70,7 @@ def test_constants():
         "kMmaRows": tilings.MMA_ROWS,
         "kStepK": tilings.STEP_K,
         "kInputGroupSize": operands.GROUP_SIZE,
-        "kRasterGroup": launches.RASTER_GROUP,
+        "kScaleKBlocks": launches.SCALE_K_BLOCKS,
         "kMaxExperts": MAX_EXPERTS,
         "kSortThreads": gather.SORT_THREADS,
         "QuantizeRows<f16, int, true>::kHeldWords": gather.HELD_WORDS,

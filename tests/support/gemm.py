@@ -10,7 +10,7 @@ import numpy as np
 import cuquant as cq
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, UINT8
 from cuquant.cuda.gemm import choice, experts, router
-from cuquant.cuda.gemm.candidates import can_split_k, candidates
+from cuquant.cuda.gemm.candidates import can_split_k, candidates, for_many_waves
 from cuquant.cuda.gemm.tilings import GemmTiling, GemvTiling
 from cuquant.interop import gpu_kind
 from tests.support.helpers import assert_within, normal, ulp, varied
@@ -247,6 +247,15 @@ def tilings_for(device, *arguments, **options):
 
 
 @contextmanager
+def _choosing(choose):
+    gpu_kind.prepare.cache_clear()
+    try:
+        with mock.patch.object(choice, "choose", choose):
+            yield
+    finally:
+        gpu_kind.prepare.cache_clear()
+
+
 def forced(tiling):
     """Every GEMM takes `tiling`, which the planner might keep for far larger shapes.
 
@@ -257,12 +266,17 @@ def forced(tiling):
         is_whole = isinstance(tiling, GemvTiling) or can_split_k(device, problem, tiling)
         return tiling if is_whole else replace(tiling, split_k=1)
 
-    gpu_kind.prepare.cache_clear()
-    try:
-        with mock.patch.object(choice, "choose", choose):
-            yield
-    finally:
-        gpu_kind.prepare.cache_clear()
+    return _choosing(choose)
+
+
+def as_if_large():
+    """Every dense GEMM takes the kernel of one with many waves."""
+
+    def choose(device, problem):
+        largest = max(candidates(device, problem))
+        return for_many_waves(device, problem, largest) or largest
+
+    return _choosing(choose)
 
 
 @contextmanager

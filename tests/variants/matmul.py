@@ -87,6 +87,9 @@ CASES += [
         ("fp8-128", "mxfp4", {"shape": (256, 14336)}),
         ("fp8-128", "mxfp4", {"shape": (4096, 4096)}),
         ("fp8-128", "fp8-tiles", {"tokens": 4096}),
+        ("fp8-128", "fp8-tiles", {"shape": (4096, 4096)}),
+        ("fp8-128", "fp8-tiles", {"shape": (4096, 4096), "activation": "swiglu"}),
+        ("fp8-row", "fp8-row", {"shape": (4096, 4096), "activation": "geglu"}),
     ]
 ]
 CASES += [
@@ -126,7 +129,9 @@ CASES += in_turn([*TILINGS[:17:2], *PLANNED[:10:3]], [HOPPER], ["plain"])
 CASES += in_turn([TILINGS[-1], TILINGS[-2], TILINGS[3], PLANNED[7]], [HOPPER, 80], ["plain"])
 CASES += [
     {**case, "activation": "swiglu"}
-    for case in in_turn([PLANNED[10], PLANNED[7], PLANNED[13]], [HOPPER], ["int4-zeros", "nvfp4"])
+    for case in in_turn(
+        [PLANNED[10], PLANNED[7], PLANNED[13], PLANNED[15]], [HOPPER], ["int4-zeros", "nvfp4"]
+    )
 ]
 CASES += in_turn([*TILINGS[1::2], *PLANNED], [HOPPER, HOPPER, HOPPER, 80], K_QUANTS[::-1])
 CASES += [

@@ -160,6 +160,9 @@ def _adapted(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling
     if problem.inputs:  # a K block is then one group of 128
         mma_tiles = tiling.mma_tiles if tiling.swapped else 1
         tiling = replace(tiling, mma_tiles=mma_tiles, steps=4, reorders_x=False)
+        if problem.experts is not None and tiling.consumers == 3 and tiling.block_m <= 48:
+            # These are bound by DRAM, which is faster when an SM streams fewer rows at once.
+            tiling = replace(tiling, consumers=2)
     else:
         # Reordering x changes the order of accumulation, so batch invariance rules it out.
         reorders_x = tiling.reorders_x and decoder.can_reorder_x and not problem.invariant
@@ -195,6 +198,21 @@ def _with_stages_that_fit(device: Device, problem: Problem, tiling: GemmTiling) 
     while tiling.shared_bytes(problem) > room:
         tiling = replace(tiling, stages=tiling.stages - 1)
     return tiling
+
+
+def for_many_waves(device: Device, problem: Problem, tiling: GemmTiling) -> GemmTiling | None:
+    """The variant of a largest tiling in which one tile's stores overlap the next tile.
+
+    Two CTAs also share each tile of x, which saves power. W4A8 is bound by latency instead, and
+    would only lose by making two CTAs wait for each other.
+    """
+    if tiling.block_m < 256 or device.largest_cluster < 2:
+        return None
+    buffered = replace(tiling, result_row_bytes=problem.result_bytes * tiling.block_n)
+    buffered = _with_stages_that_fit(device, problem, buffered)
+    is_w4a8 = problem.inputs and problem.weight.converts_to_e4m3
+    chosen = buffered if buffered.stages >= _USUAL_STAGES else tiling
+    return replace(chosen, multicast=1 if is_w4a8 else 2)
 
 
 def can_split_k(device: Device, problem: Problem, tiling: GemmTiling) -> bool:

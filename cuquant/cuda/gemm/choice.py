@@ -12,7 +12,7 @@ from math import log, sqrt
 from cuquant.core.arrays import BFLOAT16, FLOAT16, ceil_div, next_power_of_two, round_up
 from cuquant.core.formats import Q5_K
 from cuquant.cuda.gemm import cost
-from cuquant.cuda.gemm.candidates import candidates, with_split_k
+from cuquant.cuda.gemm.candidates import candidates, for_many_waves, with_split_k
 from cuquant.cuda.gemm.problem import Problem
 from cuquant.cuda.gemm.tilings import HOPPER, MMA_ROWS, GemmTiling, GemvTiling
 from cuquant.cuda.runtime.plan import TURING, Device
@@ -261,42 +261,40 @@ def shortlist(device: Device, layer: Problem) -> tuple[GemmTiling, ...]:
         kept = zip(*(row for tiling, row in times.items() if tiling != dropped), strict=True)
         return sum(log(min(column) / best) ** 2 for column, best in zip(kept, least, strict=True))
 
-    # One place is reserved for the multicast variant of the largest tiling.
+    # One place is reserved for the largest tiling's variant for many waves.
     while len(times) > MAX_KERNELS - len(gemv_tilings) - 1:
         del times[min(times, key=loss_without)]
     return tuple(times)
 
 
 def every_gemm_tiling(device: Device, layer: Problem) -> set[GemmTiling]:
-    """The shortlist and its multicast variants: every GEMM kernel that some batch size may take."""
+    """The shortlist and its variants: every GEMM kernel that some batch size may take."""
     unicast = shortlist(device, layer)
-    return {
-        *unicast,
-        *(replace(each, multicast=2) for each in unicast if _can_multicast(device, each)),
-    }
-
-
-def _can_multicast(device: Device, tiling: GemmTiling) -> bool:
-    return tiling.block_m == 256 and not tiling.swapped and device.largest_cluster >= 2
+    variants = (for_many_waves(device, layer, each) for each in unicast)
+    return {*unicast, *filter(None, variants)}
 
 
 def _gemm(device: Device, problem: Problem) -> GemmTiling:
-    offered = shortlist(device, problem._replace(m=0))
-    _, tiling = min(_best_split(device, problem, tiling) for tiling in offered)
-    return replace(tiling, multicast=2) if _gains_by_multicast(device, problem, tiling) else tiling
+    def timed(tiling: GemmTiling) -> tuple[float, GemmTiling]:
+        time, split = _best_split(device, problem, tiling)
+        variant = for_many_waves(device, problem, tiling)
+        if variant and _has_many_waves(device, problem, variant):
+            return time * cost.buffered_share(problem, variant), variant
+        return time, split
+
+    return min(map(timed, shortlist(device, problem._replace(m=0))))[1]
 
 
-def _gains_by_multicast(device: Device, problem: Problem, tiling: GemmTiling) -> bool:
-    """Multicast saves power, which limits a GEMM of several waves.
-
-    It rounds the tiles along N up to an even number, and that must not add a wave.
-    """
-    n_tiles = ceil_div(problem.n, tiling.block_n)
-
-    def waves(n_tiles: int) -> int:
-        return ceil_div(problem.m_tiles(tiling.block_m) * n_tiles, device.sms)
-
-    return _can_multicast(device, tiling) and 2 < waves(n_tiles) == waves(round_up(n_tiles, 2))
+def _has_many_waves(device: Device, problem: Problem, variant: GemmTiling) -> bool:
+    """Multicast rounds the tiles along N up to an even number, and that must not add a wave."""
+    m_tiles, n_tiles = problem.m_tiles(variant.block_m), ceil_div(problem.n, variant.block_n)
+    waves, rounded = (
+        ceil_div(m_tiles * each, device.sms)
+        for each in (n_tiles, round_up(n_tiles, variant.multicast))
+    )
+    # Where all of W comes from DRAM, the stages that the buffer replaces are missed more.
+    fewest = 3 if m_tiles == 1 and not problem.is_gated else 2
+    return fewest <= waves == rounded
 
 
 def moe_candidates(device: Device, problem: Problem) -> list[GemmTiling]:

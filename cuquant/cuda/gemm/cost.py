@@ -126,6 +126,16 @@ def _jobs_of_busiest_sm(device: Device, problem: Problem, tiling: GemmTiling) ->
     return jobs + (tiles > clusters_per_wave(device, jobs, tiling.split_k))
 
 
+def buffered_share(problem: Problem, tiling: GemmTiling) -> float:
+    """The share of the estimated time that is left with buffered stores, as timed on an H100.
+
+    Other tilings leave the gated activation of a long batch to a kernel of its own.
+    """
+    if not tiling.result_row_bytes:
+        return 1.0
+    return (0.94 if tiling.swapped else 0.98) * (0.93 if problem.is_gated else 1.0)
+
+
 def estimate(device: Device, problem: Problem, tiling: GemmTiling, rates: Rates) -> float:
     """The estimated time of the GEMM kernel, in nanoseconds."""
     all_jobs = tiling.tile_count(problem) * tiling.split_k

@@ -11,17 +11,20 @@ from cuquant.cuda.gemm.inputs import quantized
 from cuquant.cuda.gemm.launches import TokenSource, gemv_arguments, launch_gemm, store_result
 from cuquant.cuda.gemm.operands import Input, for_kernels, problem_of, values_of
 from cuquant.cuda.gemm.problem import Problem
-from cuquant.cuda.gemm.tilings import GemmTiling, GemvTiling
+from cuquant.cuda.gemm.tilings import CHUNK_BYTES, GemmTiling, GemvTiling
 from cuquant.cuda.gemm.weights import Weight
 from cuquant.cuda.runtime.params import Buffer, Struct, struct
 from cuquant.cuda.runtime.plan import WARP, Kernel, KernelFamily, Plan, kernel, matrix_of
+
+_MOST_UNBUFFERED_GATED_TOKENS = 512
 
 
 def linear(
     plan: Plan, options: Product, x: Input, packed: Packed, bias: Buffer | None, y: Buffer
 ) -> None:
     if y.size:
-        _multiply(plan, options, x, Weight(packed, bias, options.transpose), store_result(y))
+        weight = Weight(packed, bias, options.transpose)
+        _multiply(plan, options, for_kernels(plan, x, weight), weight, y, store_result(y))
 
 
 def gated_linear(
@@ -33,18 +36,33 @@ def gated_linear(
     if recipe and isinstance(x, Buffer):
         x = quantized(plan, recipe, x)
     weight = Weight(packed, bias, product.transpose)
-    paired = gated.with_adjacent_sides(weight, gate)
-    if paired and matrix_of(y)[0] <= gated.MOST_DENSE_TOKENS:
-        _multiply(plan, product, x, paired, gated.storing(activations.gate_of(gate), y))
+    x, paired = for_kernels(plan, x, weight), gated.with_adjacent_sides(weight, gate)
+    if paired and _gains_by_fusing(plan, _problem(product, x, paired, y)):
+        _multiply(plan, product, x, paired, y, gated.storing(activations.gate_of(gate), y))
     else:
         gate_and_up = plan.scratch((*y.shape[:-1], 2 * y.shape[-1]), y.dtype)
-        _multiply(plan, product, x, weight, store_result(gate_and_up))
+        _multiply(plan, product, x, weight, gate_and_up, store_result(gate_and_up))
         activations.forward(plan, gate, gate_and_up, None, y)
 
 
-def _multiply(plan: Plan, options: Product, x: Input, weight: Weight, epilogue: Struct) -> None:
-    x = for_kernels(plan, x, weight)
+def _gains_by_fusing(plan: Plan, problem: Problem) -> bool:
+    """From registers, a gated epilogue stores half sectors, and the tensor cores idle meanwhile."""
+    tiling = choice.choose(plan.device, problem)
+    is_buffered = isinstance(tiling, GemmTiling) and tiling.result_row_bytes > 0
+    return is_buffered or problem.m <= _MOST_UNBUFFERED_GATED_TOKENS
+
+
+def _problem(options: Product, x: Input, weight: Weight, y: Buffer) -> Problem:
     problem = problem_of(matrix_of(values_of(x))[0], x, weight, options.batch_invariant)
+    row_bytes = y.shape[-1] * y.dtype.itemsize
+    can_buffer = row_bytes % CHUNK_BYTES == 0 and row_bytes <= 2 * problem.n
+    return problem._replace(result_bytes=can_buffer * row_bytes // problem.n)
+
+
+def _multiply(
+    plan: Plan, options: Product, x: Input, weight: Weight, y: Buffer, epilogue: Struct
+) -> None:
+    problem = _problem(options, x, weight, y)
     tiling = choice.choose(plan.device, problem)
     if isinstance(tiling, GemvTiling):
         _gemv(plan, problem, tiling, x, weight, epilogue)

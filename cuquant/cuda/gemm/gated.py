@@ -15,10 +15,6 @@ from cuquant.cuda.gemm.weights import Weight
 from cuquant.cuda.runtime.params import Buffer, Struct, struct
 from cuquant.cuda.runtime.plan import Plan
 
-# The tensor cores idle during an epilogue. With more tokens, that costs a dense GEMM more than a
-# second launch does.
-MOST_DENSE_TOKENS = 512
-
 
 def with_adjacent_sides(weight: Weight, gate: Activation) -> Weight | None:
     """`weight` with each gate row next to its up row, or None if it cannot be read that way.

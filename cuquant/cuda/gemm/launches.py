@@ -7,7 +7,7 @@ import numpy as np
 from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, ceil_div, round_up
 from cuquant.core.formats import INTEGER8
 from cuquant.cuda.elementwise.drivers import VECTOR
-from cuquant.cuda.gemm.operands import Input, input_struct, values_of
+from cuquant.cuda.gemm.operands import GROUP_SIZE, Input, input_struct, values_of
 from cuquant.cuda.gemm.problem import Problem
 from cuquant.cuda.gemm.tilings import HOPPER, WARPGROUP_WARPS, GemmTiling, GemvTiling
 from cuquant.cuda.gemm.weights import Weight
@@ -16,8 +16,8 @@ from cuquant.cuda.runtime.plan import WARP, Kernel, Plan, kernel, matrix_of
 from cuquant.cuda.runtime.tensor_maps import Boxes, tensor_map
 
 THREADS = 256  # of the elementwise kernels that run before or after a GEMM
-RASTER_GROUP = 4  # kRasterGroup in gemm/scheduler.cuh
 _GEMV_MAX_SPAN = 32  # a GEMV fetches scales for each chunk, which has no more weights than this
+SCALE_K_BLOCKS = 4  # kScaleKBlocks in gemm/stage_scales.cuh
 _SLAB_BYTES = 128  # kSlabBytes in mma/swizzle.cuh
 # If the mean expert's tokens fill at most this share of `block_m`, few experts need a second tile.
 _MAX_MEAN_TILE_FILL = 0.75
@@ -77,6 +77,7 @@ def launch_gemm(
     across, tiles = tiling.split_k * tiling.multicast, tokens.max_tiles * n_tiles
     if tiling.split_k == 1:  # the CTAs are persistent
         tiles = min(tiles, plan.device.sms * tiling.ctas_per_sm // tiling.multicast)
+    raster_group = _raster_group(problem, tiling)
     partials = None
     if tiling.split_k > 1 and not plan.device.has_clusters:
         partials = plan.scratch((tiling.split_k, problem.m, round_up(problem.n, 4)), FLOAT32)
@@ -85,7 +86,15 @@ def launch_gemm(
         with_sm_90a(plan, kernel("matmul/gemm/gemm.cu", "gemm", config, tokens.struct, epilogue)),
         (across, tiles),
         (tiling.consumers + tiling.has_producer(plan.device)) * WARPGROUP_WARPS * WARP,
-        struct("Operands", inputs, codes, **maps, x=inputs, weight=codes),
+        struct(
+            "Operands",
+            inputs,
+            codes,
+            **maps,
+            x_scales=_x_scales_map(tiling, x),
+            x=inputs,
+            weight=codes,
+        ),
         any_floats(weight.bias),
         tokens.struct,
         epilogue,
@@ -94,11 +103,13 @@ def launch_gemm(
             n=np.int32(problem.n),
             k=np.int32(x.shape[-1]),
             k_blocks_per_split=np.int32(ceil_div(x.shape[-1], tiling.block_k * tiling.split_k)),
-            raster_group_tiles=divider(RASTER_GROUP * n_tiles),
+            raster_group=np.uint32(raster_group),
+            raster_group_tiles=divider(raster_group * n_tiles),
             n_tiles=np.int32(n_tiles),
             evict_first=_reads_weight_once(problem, tiling, weight),
             partials=partials,
         ),
+        _y_map(tiling, epilogue),
         shared_bytes=tiling.shared_bytes(problem),
         cluster=1 if partials else across,
     )
@@ -114,6 +125,14 @@ def _sum_splits(plan: Plan, partials: Buffer, n: int, epilogue: Struct) -> None:
         THREADS,
         *(partials, np.int32(splits), np.int32(m), np.int32(n), divider(pitch // 2), epilogue),
     )
+
+
+def _raster_group(problem: Problem, tiling: GemmTiling) -> int:
+    """A wave reads the fewest bytes if it takes about as many of x as of W.
+
+    With experts, few tiles along M share any weights.
+    """
+    return 2 if problem.experts is not None else 8 if tiling.swapped else 4
 
 
 def _reads_weight_once(problem: Problem, tiling: GemmTiling, weight: Weight) -> bool:
@@ -134,7 +153,7 @@ def _config_type(problem: Problem, tiling: GemmTiling, inputs: Struct, codes: St
     ring = tiling.steps, tiling.stages, tiling.ctas_per_sm
     # With an 8-bit x every tiling has the same K blocks, so the order of accumulation is fixed.
     rest = read_mode, tiling.multicast, problem.invariant and not problem.inputs
-    return instance("GemmConfig", mma, inputs, codes, *tile, *ring, *rest)
+    return instance("GemmConfig", mma, inputs, codes, *tile, *ring, *rest, tiling.result_row_bytes)
 
 
 def _tensor_maps(plan: Plan, tiling: GemmTiling, x: Buffer, weight: Weight) -> dict[str, Derived]:
@@ -165,6 +184,27 @@ def _tensor_maps(plan: Plan, tiling: GemmTiling, x: Buffer, weight: Weight) -> d
         "x_tail_map": tensor_map(x, of_tail if has_tma and weight.experts is None else None),
         "codes_map": tensor_map(weight.packed.data, of_codes if has_tma else None),
     }
+
+
+def _x_scales_map(tiling: GemmTiling, x: Input) -> Struct:
+    """`Operands::x_scales`, which gemm/producer_scales_swapped.cuh reads."""
+    if isinstance(x, Buffer) or x.scheme.block != GROUP_SIZE:
+        return struct("Nothing")
+    rows, groups = matrix_of(x.scales)
+    is_valid = tiling.swapped and groups % SCALE_K_BLOCKS == 0 and not x.scales.misalignment
+    boxes = Boxes(FLOAT32.itemsize, 1, rows, groups, tiling.box_m, SCALE_K_BLOCKS)
+    described = tensor_map(x.scales, boxes if is_valid else None)
+    return struct("OptionalMap", map=described, is_valid=is_valid)
+
+
+def _y_map(tiling: GemmTiling, epilogue: Struct) -> Struct | Derived:
+    """For gemm/buffered_stores.cuh, whose epilogues begin with y."""
+    y = epilogue.fields[0]
+    if not tiling.result_row_bytes:
+        return struct("Nothing")
+    assert isinstance(y, Buffer)
+    rows, columns = matrix_of(y)
+    return tensor_map(y, Boxes(1, 1, rows, columns * y.dtype.itemsize, tiling.block_m, _SLAB_BYTES))
 
 
 def with_aligned_rows(plan: Plan, x: Input) -> Input:

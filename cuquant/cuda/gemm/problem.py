@@ -78,6 +78,12 @@ class Problem(NamedTuple):
     dtype: DType = BFLOAT16  # of the 16-bit tensor cores' operands
     inputs: InputKind | None = None  # None for a 16-bit x
     invariant: bool = False  # batch invariance: a token's result has the same bits in any batch
+    # The bytes of y for each channel, which a gated activation halves. 0 if TMA cannot store y.
+    result_bytes: int = 0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.result_bytes == 1
 
     @property
     def input_bytes(self) -> int:

@@ -78,6 +78,7 @@ class GemmTiling:
     shared_table: bool = False  # the decoder's table is in shared memory
     swapped: bool = False  # x is the MMA's A operand: see gemm/mainloop_swapped.cuh
     multicast: int = 1  # CTAs of a cluster that share a tile of x
+    result_row_bytes: int = 0  # of a tile's y, if it goes through gemm/buffered_stores.cuh
     split_k: int = 1  # CTAs of a cluster that share a tile of y
 
     @property
@@ -116,7 +117,8 @@ class GemmTiling:
         """An upper bound on the size of one stage's struct from gemm/stage_scales.cuh."""
         weight, (rows, columns) = problem.weight, self.weight_tile(problem.transpose)
         if self.swapped:
-            return 16  # NoStageScales
+            has_groups = problem.inputs and problem.inputs.has_groups
+            return 16 * self.block_m * bool(has_groups) + 128  # SwappedScales
         if problem.inputs:
             return 4 * self.block_m + 8 * (rows if weight.span else 2)  # PromotionScales
         spans = ceil_div(columns, weight.span) if weight.span else 0
@@ -127,7 +129,9 @@ class GemmTiling:
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `GemmConfig::Shared`."""
         others = self.stages * (self._scales_bytes(problem) + 3 * _BARRIER_BYTES) + _BARRIER_BYTES
-        return round_up(self.ring_bytes(problem) + others, 1024)
+        results = self.block_m * self.result_row_bytes + 2 * _BARRIER_BYTES
+        ring = round_up(self.ring_bytes(problem) + others, 1024)
+        return ring + round_up(results, 1024) * bool(self.result_row_bytes)
 
     def tile_count(self, problem: Problem) -> int:
         return problem.m_tiles(self.block_m) * ceil_div(problem.n, self.block_n)

@@ -11,7 +11,7 @@ MAP_ALIGNMENT = 64
 
 
 class Boxes(NamedTuple):
-    """A dense tensor, cut into boxes whose rows are 32, 64 or 128 bytes, and swizzled to match."""
+    """A dense tensor, cut into boxes whose rows are 16 to 128 bytes, and swizzled to match."""
 
     item_bytes: int
     layers: int
@@ -39,6 +39,7 @@ def encode(boxes: Boxes, address: int) -> bytes:
         cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
     pitch = boxes.columns * boxes.item_bytes
     box_bytes = boxes.box_columns * boxes.item_bytes
+    swizzle = "NONE" if box_bytes == 16 else f"{box_bytes}B"
     # From the fastest axis. The first has no stride.
     lengths, strides = [boxes.columns, boxes.rows, boxes.layers], [pitch, boxes.rows * pitch]
     box = [boxes.box_columns, boxes.box_rows, 1]
@@ -54,7 +55,7 @@ def encode(boxes: Boxes, address: int) -> bytes:
         [driver.cuuint32_t(length) for length in box],
         [driver.cuuint32_t(1)] * len(lengths),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_bytes}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

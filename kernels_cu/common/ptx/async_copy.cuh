@@ -16,7 +16,7 @@ DEVICE void copy_async(void* target, const void* source, bool present) {
 #endif
 }
 
-// Copies 8 or 16 bytes. Only 16 can bypass L1.
+// Copies 4, 8 or 16 bytes. Only 16 can bypass L1.
 template <int kBytes>
 DEVICE void copy_async_bytes(void* target, const void* source) {
   if constexpr (kBytes == 16) {
@@ -128,7 +128,20 @@ struct alignas(64) TensorMap {
           : "memory");
     }
   }
+
+  // Copies a box from shared memory to the first layer, but for whatever lies outside the tensor.
+  DEVICE void store_box(const void* source, int column, int row) const {
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                 :
+                 : "l"(this), "r"(column), "r"(row), "r"(0), "r"(shared_address(source))
+                 : "memory");
+  }
 };
+
+// Waits until this thread's store_box calls have read their shared memory.
+DEVICE void await_box_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 // From sm_90: stores to `target` in the CTA of another rank, and completes on that CTA's `barrier`.
 DEVICE void send_to_cta(Words<4>& target, Words<4> words, int rank, Barrier& barrier) {

@@ -42,13 +42,17 @@ struct Input8Bit {
   Scalar<float> first_scale;
   int scales_per_row;  // 0 for a per-tensor scale
 
-  // The scale of x[row + row_offset, k]. `row_offset` stays within a tile, so lanes that share
-  // `row` need only 32-bit arithmetic of their own.
-  DEVICE float scale(u32 row, int k, u32 row_offset = 0) const {
+  // Where the scale of x[row + row_offset, k] is. `row_offset` stays within a tile, so lanes that
+  // share `row` need only 32-bit arithmetic of their own.
+  DEVICE const float* scale_address(u32 row, int k, u32 row_offset) const {
     const u32 group = kHasGroups ? u32(k) / kInputGroupSize : 0;
     const float* of_row = first_scale.pointer + (u64(row) * u32(scales_per_row) + group);
-    return kHasGroups || first_scale.pointer ? of_row[row_offset * scales_per_row]
-                                             : first_scale.value;
+    return of_row + row_offset * scales_per_row;
+  }
+
+  DEVICE float scale(u32 row, int k, u32 row_offset = 0) const {
+    const float* address = scale_address(row, k, row_offset);
+    return kHasGroups || first_scale.pointer ? *address : first_scale.value;
   }
 
   // For the GEMV kernels: eight codes as pairs of T. `factors` holds their group's scale in both

@@ -49,7 +49,7 @@ enum ReadMode {
 
 template <class MmaType, class X, class W, int kM, int kConsumerCount, int kMmaTileCount,
           int kStepCount, int kStageCount, int kCtaCount, ReadMode kMode, int kMulticastCount,
-          bool kIsInvariant>
+          bool kIsInvariant, int kResultRowByteCount>
 struct GemmConfig {
   using MmaOp = MmaType;
   using Weight = W;
@@ -98,7 +98,7 @@ struct GemmConfig {
     u8 codes[kWeightRows * kRowBytes];
   };
 
-  using ScalesA8 = typename Choose<kReadMode == kSwapped, NoStageScales,
+  using ScalesA8 = typename Choose<kReadMode == kSwapped, SwappedScales<Input, kBlockM>,
                                    PromotionScales<Input, W, kBlockM, kWeightRows>>::Type;
   using Planes = FactorScales<W, kWeightRows, kRowSpans, kTransposed>;
   using ScalesA16 = typename Choose<
@@ -107,7 +107,12 @@ struct GemmConfig {
       Planes>::Type;
   using StageScales = typename Choose<kIsA8, ScalesA8, ScalesA16>::Type;
 
-  struct Shared {
+  // The bytes of y for one token of a tile, or 0 without buffered_stores.cuh.
+  static constexpr int kResultRowBytes = kResultRowByteCount;
+  static constexpr bool kBuffersStores = kResultRowBytes > 0;
+  static constexpr int kResultSlabs = kResultRowBytes / kSlabBytes;
+
+  struct Ring {
     Stage stages[kStages];
     StageScales scales[kStages];
     Barrier full[kStages];
@@ -116,15 +121,32 @@ struct GemmConfig {
     Barrier partials_landed;    // for split-K: the other CTAs' partial sums have arrived
   };
 
+  struct RingAndResults : Ring {
+    alignas(1024) u8 results[kBuffersStores ? kResultSlabs : 1][kBlockM * kSlabBytes];
+    Barrier results_full;
+    Barrier results_empty;
+  };
+
+  using Shared = typename Choose<kBuffersStores, RingAndResults, Ring>::Type;
+
   // A warp's position in the ring, and the mbarrier phase bit, which flips at each wraparound.
   struct PipelineState {
     int stage = 0;
     u32 phase = 0;
+    int scales = 0;      // with kSwapped, the index in `scales`: see producer_scales_swapped.cuh
+    u32 tile_phase = 0;  // of the barriers of buffered stores
 
     DEVICE void advance() {
       if (++stage == kStages) {
         stage = 0;
         phase ^= 1;
+      }
+    }
+
+    // With kSwapped, this comes before each K block.
+    DEVICE void advance_scales(u32 k_block) {
+      if constexpr (kReadMode == kSwapped) {
+        if (k_block % kScaleKBlocks == 0 && ++scales == kStages) scales = 0;
       }
     }
   };

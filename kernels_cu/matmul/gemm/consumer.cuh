@@ -6,6 +6,7 @@
 #pragma once
 
 #include <matmul/epilogue.cuh>
+#include <matmul/gemm/buffered_stores.cuh>
 #include <matmul/gemm/mainloop.cuh>
 #include <matmul/gemm/mainloop_a8.cuh>
 #include <matmul/gemm/split_k.cuh>
@@ -35,7 +36,7 @@ struct Consumer {
 
   // The reduction is compiled only where the host may choose split-K: see can_split_k in
   // cuquant/cuda/gemm/candidates.py.
-  static constexpr bool kCanSplit = !Tokens::kRouted && C::kMulticast == 1;
+  static constexpr bool kCanSplit = !Tokens::kRouted && C::kMulticast == 1 && !C::kBuffersStores;
   static constexpr bool kSplitsInCluster =
       kCanSplit && kHasClusters && sizeof(shared.stages) >= C::kBlockM * C::kBlockN * sizeof(float);
   static constexpr bool kStoresPartials = kCanSplit && !kHasClusters;
@@ -94,22 +95,35 @@ struct Consumer {
         return;
       }
     }
-    // `pitch` is read at each store. Widened only once, it would make their multiplications 64-bit.
-    const auto store_tile = [&](const auto& target, int first_row, const int& pitch) {
+    // Calls store(i, first_token, values) for token first_token + token_offset(i).
+    const auto each_result = [&](const auto& store) {
       // Computed here, or the compiler would keep every token's index live through the main loop.
       const int first_token = kept_in_register(lane_token(0));
 #pragma unroll
       for (int i = 0; i < kBlockM / 4; ++i) {
         // The end of the tile is tested only every 32 tokens, to keep branches few.
         if (i > 0 && i % 8 == 0 && token_offset(i) >= work.tokens.count) break;
-        const int token = first_token + token_offset(i);
         float values[C::kLaneChannels];
         mainloop.get(values, i / 2, i % 2);
+        finish(values);
+        store(i, first_token, values);
+      }
+    };
+    if constexpr (C::kBuffersStores) {
+      const auto write = [&](const auto& store) {
+        each_result([&](int i, int, const auto& values) { store(token_offset(i), 0, values); });
+      };
+      return BufferedStores<C>{shared}.fill(epilogue, state, kept_in_register(lane_token(0)),
+                                            channel - work.first_channel, write);
+    }
+    // `pitch` is read at each store. Widened only once, it would make their multiplications 64-bit.
+    const auto store_tile = [&](const auto& target, int first_row, const int& pitch) {
+      each_result([&](int i, int first_token, const auto& values) {
+        const int token = first_token + token_offset(i);
         const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], u32(token) % kWarp)
                                         : first_row + token;
-        finish(values);
         target.store(row, channel, pitch, values, token_offset(i) < count - first_token);
-      }
+      });
     };
     if constexpr (kStoresPartials) {
       if (gridDim.x > 1) {  // as sum_splits.cu lays them out

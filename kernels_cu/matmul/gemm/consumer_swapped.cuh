@@ -1,9 +1,9 @@
 // As consumer.cuh, for the layout of mainloop_swapped.cuh, in which a lane holds a quarter of the
-// channels for two tokens of each strip (64 tokens, the M of one wgmma). Results are stored
-// straight from registers, which takes up to 5% of a large GEMM's time.
+// channels for two tokens of each strip (64 tokens, the M of one wgmma).
 #pragma once
 
 #include <matmul/epilogue.cuh>
+#include <matmul/gemm/buffered_stores.cuh>
 #include <matmul/gemm/mainloop_swapped.cuh>
 
 template <class C, class Tokens, class Epilogue>
@@ -46,7 +46,7 @@ struct ConsumerSwapped {
   }
 
   DEVICE void compute(typename C::PipelineState& state, const Work& work) const {
-    MainloopType mainloop{x, weight, work, warp};
+    MainloopType mainloop{x, work, warp};
     const int first_channel = work.first_channel + mainloop.first_channel();
     PerChannel biases = {}, outer_scales = {};
 #pragma unroll
@@ -74,29 +74,51 @@ struct ConsumerSwapped {
     for (u32& bits : biases) {
       bits = bits_of(bias.convert(bits));
     }
-    const int lane_first_channel =
-        first_channel + lane_index() % 2 * kMmaColumns + (lane_index() & 2) * 2;
+    // Calls store(row, n_tile, values), with the lane's two channels of two adjacent MMA tiles.
+    const auto each_result = [&](const auto& store) {
 #pragma unroll
-    for (int n_tile = 0; n_tile < MainloopType::kMmaTilesN; n_tile += 2) {
-      float addends[kLaneChannels], scales[kLaneChannels] = {};
-#pragma unroll
-      for (int i = 0; i < kLaneChannels; ++i) {
-        addends[i] = float_of(of_channel(biases, n_tile + i / 2, i % 2));
-        if (W::Scale::kScalesInEpilogue)
-          scales[i] = float_of(of_channel(outer_scales, n_tile + i / 2, i % 2));
-      }
-#pragma unroll
-      for (int row = 0; row < kLaneTokens; ++row) {
-        float values[kLaneChannels];
+      for (int n_tile = 0; n_tile < MainloopType::kMmaTilesN; n_tile += 2) {
+        float addends[kLaneChannels], scales[kLaneChannels] = {};
 #pragma unroll
         for (int i = 0; i < kLaneChannels; ++i) {
-          const float acc = mainloop.get(row / 2, row % 2, n_tile + i / 2, i % 2);
-          values[i] = scale_and_bias<W>(acc, scales[i], addends[i]);
+          addends[i] = float_of(of_channel(biases, n_tile + i / 2, i % 2));
+          if (W::Scale::kScalesInEpilogue)
+            scales[i] = float_of(of_channel(outer_scales, n_tile + i / 2, i % 2));
         }
-        exchange(values);
-        const int channel = lane_first_channel + n_tile * kMmaColumns;
-        epilogue.store(rows[row], channel, shape.n, values, rows[row] >= 0 && channel < shape.n);
+#pragma unroll
+        for (int row = 0; row < kLaneTokens; ++row) {
+          float values[kLaneChannels];
+#pragma unroll
+          for (int i = 0; i < kLaneChannels; ++i) {
+            const float acc = mainloop.get(row / 2, row % 2, n_tile + i / 2, i % 2);
+            values[i] = scale_and_bias<W>(acc, scales[i], addends[i]);
+          }
+          store(row, n_tile, values);
+        }
       }
+    };
+    if constexpr (C::kBuffersStores) {
+      const int own_channel = mainloop.first_channel() + lane_index() % 4 * 2;
+      const auto write = [&](const auto& store) {
+        each_result([&](int row, int n_tile, const float (&values)[kLaneChannels]) {
+          const int token = row / 2 * C::kConsumers * MainloopType::kStripM + row % 2 * 8;
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            const float pair[2] = {values[2 * i], values[2 * i + 1]};
+            store(token, (n_tile + i) * kMmaColumns, pair);
+          }
+        });
+      };
+      BufferedStores<C>{shared}.fill(epilogue, state, kept_in_register(mainloop.token(0, 0)),
+                                     own_channel, write);
+    } else {
+      const int own_channel =
+          first_channel + lane_index() % 2 * kMmaColumns + (lane_index() & 2) * 2;
+      each_result([&](int row, int n_tile, float (&values)[kLaneChannels]) {
+        exchange(values);
+        const int channel = own_channel + n_tile * kMmaColumns;
+        epilogue.store(rows[row], channel, shape.n, values, rows[row] >= 0 && channel < shape.n);
+      });
     }
   }
 };

@@ -8,7 +8,7 @@
 //           memory, by TMA on sm_90 and by cp.async elsewhere. The other warpgroups are consumers
 //           (consumer.cuh). They decode weights, multiply by wgmma on sm_90 and by mma.sync
 //           elsewhere, and run the epilogue. With mma.sync, tiles of 128 tokens have no producer
-//           warpgroup (k_loop.cuh).
+//           warpgroup (k_loop.cuh). Large GEMMs store y by TMA (buffered_stores.cuh).
 //
 //           blockIdx.y is the cluster, which takes tiles as scheduler.cuh says, and blockIdx.x is
 //           the CTA's rank in it. A cluster has one of two uses. With few tiles, its CTAs split one
@@ -39,18 +39,29 @@ struct Registers {
   static constexpr int kConsumer = (kAtLaunch + (kAtLaunch - kProducer) / C::kConsumers) / 8 * 8;
 };
 
+template <class C>
+using ResultMap = typename Choose<C::kBuffersStores, TensorMap, Nothing>::Type;
+
 template <class C, class Tokens, class Epilogue>
 __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     gemm(const __grid_constant__ Operands<typename C::Input, typename C::Weight> operands,
          const __grid_constant__ AnyFloats bias, const __grid_constant__ Tokens tokens,
-         const __grid_constant__ Epilogue epilogue, const __grid_constant__ GemmShape shape) {
+         const __grid_constant__ Epilogue epilogue, const __grid_constant__ GemmShape shape,
+         const __grid_constant__ ResultMap<C> y_map) {
   auto& shared = with_address_in_register(dynamic_shared<typename C::Shared>());
   const int warp = uniform(threadIdx.x / kWarp);
   if (warp == C::kHasProducer * C::kConsumerWarps && lane_index() < C::kStages) {
     shared.full[lane_index()].init(kWarp);
-    shared.empty[lane_index()].init(C::kConsumerWarps * (kWarp + C::kMulticast - 1));
+    shared.empty[lane_index()].init(C::kConsumerWarps *
+                                    (C::kMulticast > 1 ? C::kMulticast : kWarp));
     shared.x_landed[lane_index()].init(1);
     if (lane_index() == 0) shared.partials_landed.init(1);
+    if constexpr (C::kBuffersStores) {
+      if (lane_index() == 0) {
+        shared.results_full.init(C::kConsumerWarps * kWarp);
+        shared.results_empty.init(1);
+      }
+    }
     fence_async_proxy();
     if constexpr (kHopper) {
       if (lane_index() == 0) operands.template prefetch_maps<Tokens::kRouted>();
@@ -69,16 +80,22 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   const Producer<C, Tokens::kRouted> producer{operands, shape, shared};
   if (!Tokens::kRouted) producer.prefetch(first);
   if constexpr (C::kMulticast > 1) {
-    cluster_sync();
-  } else {
-    __syncthreads();
+    // The other CTA must not signal this one's barriers before they are initialized.
+    release_shared_to_cluster();
+    cluster_arrive();
   }
+  __syncthreads();
+  if constexpr (C::kMulticast > 1) cluster_wait();
   if (!Tokens::kRouted) await_inputs();
 
   using R = Registers<C, Tokens>;
   if (C::kHasProducer && warp >= C::kConsumerWarps) {
     if constexpr (R::kReallocates) shrink_registers<R::kProducer>();
     producer.run(warp - C::kConsumerWarps, first, tokens);
+    if constexpr (C::kBuffersStores) {
+      if (threadIdx.x == C::kThreads - 1)
+        BufferedStores<C>{shared}.drain(y_map, first, tokens, shape);
+    }
   } else {
     if constexpr (R::kReallocates) grow_registers<R::kConsumer>();
     using ConsumerType =

@@ -61,14 +61,14 @@ struct KLoop {
   }
 
   // Returns the previous stage to the producer. With multicast, both CTAs' producers write to it,
-  // so both are told.
+  // so a lane tells each.
   DEVICE void release() const {
-    if (!kReleasesLate || previous_stage < 0) return;
-    shared.empty[previous_stage].arrive();
+    if (!kReleasesLate || (C::kReadMode != kSwapped && previous_stage < 0)) return;
     if constexpr (C::kMulticast > 1) {
-      static_assert(C::kMulticast == 2);
       __syncwarp();
-      if (lane_index() == 0) shared.empty[previous_stage].arrive_in_cta(blockIdx.x ^ 1);
+      if (lane_index() < C::kMulticast) shared.empty[previous_stage].arrive_in_cta(lane_index());
+    } else {
+      shared.empty[previous_stage].arrive();
     }
   }
 };

@@ -7,12 +7,15 @@
 //           take round-robin. If there is only one strip, they split its channels instead. In warp
 //           w of a warpgroup, lane 4g + t holds tokens 16w + g and 16w + g + 8 of a strip, and
 //           channels 2t and 2t + 1 of every eight.
+//
+//           A warpgroup's wgmmas and its promotion of a strip take turns, and together take about
+//           as long as both warpgroups' wgmmas. So any other instruction between them adds to the
+//           kernel's time, and the loop is unrolled to read the scales of four K blocks at once.
 // Needs:    within a K block, one scale for all the tile's even rows of W, and one for all its odd
 //           rows. No split-K.
 #pragma once
 
 #include <matmul/gemm/k_loop.cuh>
-#include <matmul/gemm/ping_pong.cuh>
 #include <matmul/mma/mma_8bit.cuh>
 
 template <class C>
@@ -36,33 +39,20 @@ struct MainloopSwapped {
   // (formats/weight.cuh), where even and odd channels come from different groups.
   static constexpr int kParities = W::Scale::kHasGroups && !W::kIsInOrder ? 2 : 1;
 
-  // The consumers load their own scales, which costs about 3% of a large GEMM's time. A token's
-  // scales are contiguous along K, so a load for a single K block would touch a cache line for each
-  // token. Instead the four lanes that share a token load the scales of four K blocks, one each.
-  static constexpr int kFetchedKBlocks = 4;
-  struct Fetched {
-    float of_tokens[kStrips][2];
-    float of_weights[kParities];
-  };
-
   // A strip's partial sums over one K block, and the scales that will promote them.
   struct Pending {
     Strip partials;
-    float scales[2][kParities];
+    float scales[2][kParities];  // x's times W's
   };
   // Whether there are registers for two Pendings, so that one is promoted while the next is
   // multiplied.
   static constexpr bool kOverlaps = kPromotes && kStrips == 1 && kWarpgroupN <= 64;
 
   const Input& x;
-  const W& weight;
   const Work& work;
   int warp;
   Strip accum[kStrips] = {};
   float token_scales[kStrips][2] = {};  // per-token ones, for the epilogue
-  float scales[kStrips][2][kParities];  // x's times W's, for this lane's K block of the four
-
-  DEVICE PingPong<C> ping_pong() const { return {warp}; }
 
   // These three count from the start of the tile.
   DEVICE int first_channel() const { return kSplitsN ? warp / kWarpgroupWarps * kWarpgroupN : 0; }
@@ -78,7 +68,6 @@ struct MainloopSwapped {
     constexpr int kRowChunks = kSlabBytes / kChunkBytes, kStepChunks = kStepK / kChunkBytes;
     const u64 x = matrix_descriptor(stage.x) + first_token(strip) * kRowChunks;
     const u64 weights = matrix_descriptor(stage.codes) + first_channel() * kRowChunks;
-    ping_pong().wait();
     wgmma_fence();
     MmaOp::template start_swapped<kAccumulates>(partials, x, weights);
 #pragma unroll
@@ -86,7 +75,6 @@ struct MainloopSwapped {
       MmaOp::template start_swapped<true>(partials, x + step * kStepChunks,
                                           weights + step * kStepChunks);
     }
-    ping_pong().pass_on();
     wgmma_commit();
   }
 
@@ -97,55 +85,18 @@ struct MainloopSwapped {
     }
   }
 
-  // The index is clamped to the tile's last token.
-  DEVICE float token_scale(int strip, int half, int k_block) const {
-    return x.scale(work.tokens.first, k_block * C::kBlockK,
-                   min(token(strip, half), work.tokens.count - 1));
-  }
-
-  DEVICE float weight_scale(int parity, int k_block) const {
-    if constexpr (W::Scale::kHasGroups) {
-      const TileOrigin at = work.origin<C>(k_block);
-      const i64 index = weight.scale_index(at.expert, at.row + parity, at.column);
-      return W::Scale::Encoding::decode(weight.scales.values[index]);
-    } else {
-      return 1.0f;
-    }
-  }
-
-  DEVICE Fetched fetch(int first_k_block) const {
-    const int k_block = min(first_k_block + lane_index() % kFetchedKBlocks, work.end_k_block - 1);
-    Fetched fetched;
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) {
-      fetched.of_tokens[i / 2][i % 2] =
-          Input::kHasGroups ? token_scale(i / 2, i % 2, k_block) : 1.0f;
-    }
-#pragma unroll
-    for (int parity = 0; parity < kParities; ++parity) {
-      fetched.of_weights[parity] = weight_scale(parity, k_block);
-    }
-    return fetched;
-  }
-
-  DEVICE void combine_scales(const Fetched& fetched) {
-#pragma unroll
-    for (int i = 0; i < 2 * kStrips; ++i) {
-#pragma unroll
-      for (int parity = 0; parity < kParities; ++parity) {
-        scales[i / 2][i % 2][parity] =
-            exact_mul(fetched.of_tokens[i / 2][i % 2], fetched.of_weights[parity]);
-      }
-    }
-  }
-
-  DEVICE void start_strip(Pending& pending, const KLoop<C>& loop, int strip) {
+  // `of_tokens` are the scales of the lane's two tokens, and `of_weights` is in shared memory.
+  DEVICE void start_strip(Pending& pending, const KLoop<C>& loop, int strip,
+                          const Words<2> of_tokens, const float (&of_weights)[2]) {
+    const auto weight_scales = reinterpret_cast<const Words<kParities>&>(of_weights);
     start<!kPromotes>(kPromotes ? pending.partials : accum[strip], loop.stage(), strip);
-    const int holder = lane_index() / 4 * 4 + u32(loop.k_block) % kFetchedKBlocks;
 #pragma unroll
     for (int i = 0; i < 2 * kParities; ++i) {
-      const float& held = scales[strip][i % 2][i / 2];
-      pending.scales[i % 2][i / 2] = kHasBlockScales ? __shfl_sync(kAllLanes, held, holder) : 1.0f;
+      const float of_token = float_of(of_tokens.word[i % 2]);
+      const float of_weight = float_of(weight_scales.word[i / 2]);
+      pending.scales[i % 2][i / 2] = !Input::kHasGroups      ? of_weight
+                                     : !W::Scale::kHasGroups ? of_token
+                                                             : exact_mul(of_token, of_weight);
     }
   }
 
@@ -164,59 +115,74 @@ struct MainloopSwapped {
     pin_all(accum[strip]);
   }
 
-  // The next kFetchedKBlocks K blocks, each promoted while the following one is multiplied.
-  DEVICE void add_overlapped_k_blocks(KLoop<C>& loop) {
-    Pending pending[2];
+  // Adds one K block, or all four of a SwappedScales.
+  template <int kUsedStrips, int kKBlocks>
+  DEVICE void add_k_blocks(KLoop<C>& loop) {
+    const u32 first = kKBlocks == 1 ? u32(loop.k_block) % kScaleKBlocks : 0;
+    loop.state.advance_scales(first);
+    const auto& stored = loop.shared.scales[loop.state.scales];
     loop.wait_full();
-    start_strip(pending[0], loop, 0);
+    Words<kKBlocks> of_tokens[kStrips][2] = {};
 #pragma unroll
-    for (int i = 0; i < kFetchedKBlocks; ++i) {
-      loop.advance();
-      if (i + 1 < kFetchedKBlocks) {
-        loop.wait_full();
-        start_strip(pending[(i + 1) % 2], loop, 0);
-        wgmma_wait<1>();
-      } else {
-        wgmma_wait<0>();
+    for (int i = 0; i < 2 * kUsedStrips * Input::kHasGroups; ++i) {
+      const float& own = stored.tokens[token(i / 2, i % 2)][first];
+      of_tokens[i / 2][i % 2] = reinterpret_cast<const Words<kKBlocks>&>(own);
+    }
+    const auto start_at = [&](Pending& pending, int i, int strip) {
+      start_strip(pending, loop, strip, {of_tokens[strip][0].word[i], of_tokens[strip][1].word[i]},
+                  stored.weights[first + i]);
+    };
+
+    if constexpr (kOverlaps && kUsedStrips > 0) {
+      Pending pending[2];
+      start_at(pending[0], 0, 0);
+#pragma unroll
+      for (int i = 0; i < kKBlocks; ++i) {
+        loop.advance();
+        if (i + 1 < kKBlocks) {
+          loop.wait_full();
+          start_at(pending[(i + 1) % 2], i + 1, 0);
+          wgmma_wait<1>();
+        } else {
+          wgmma_wait<0>();
+        }
+        loop.release();
+        finish_strip(pending[i % 2], 0);
       }
-      loop.release();
-      finish_strip(pending[i % 2], 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kKBlocks; ++i) {
+        if (i > 0) loop.wait_full();
+        Pending pending;
+#pragma unroll
+        for (int strip = 0; strip < kUsedStrips; ++strip) {
+          if (strip > 0) finish_strip(pending, strip - 1);
+          start_at(pending, i, strip);
+          wgmma_wait<0>();
+        }
+        loop.advance();
+        loop.release();
+        if constexpr (kUsedStrips > 0) finish_strip(pending, kUsedStrips - 1);
+      }
     }
   }
 
-  // Runs the K blocks up to `end`. The number of strips that have tokens is a template argument,
-  // since a branch inside the loop would delay each wgmma.
+  // The number of strips that have tokens is a template argument, since a branch inside the loop
+  // would delay each wgmma.
   template <int kUsedStrips>
-  DEVICE void add_k_blocks(KLoop<C>& loop, int end) {
+  DEVICE void add_all(KLoop<C>& loop) {
     if constexpr (kUsedStrips > 0) {
-      if (first_token(kUsedStrips - 1) >= work.tokens.count) {
-        return add_k_blocks<kUsedStrips - 1>(loop, end);
-      }
+      if (first_token(kUsedStrips - 1) >= work.tokens.count) return add_all<kUsedStrips - 1>(loop);
     }
-    if constexpr (kOverlaps && kUsedStrips > 0) {
+    if constexpr (kUsedStrips == kStrips) {
 #pragma unroll 1
-      while (loop.k_block + kFetchedKBlocks <= end) {
-        add_overlapped_k_blocks(loop);
+      while (loop.k_block + kScaleKBlocks <= loop.end) {
+        add_k_blocks<kStrips, kScaleKBlocks>(loop);
       }
     }
 #pragma unroll 1
-    while (loop.k_block < end) {
-      loop.wait_full();
-#pragma unroll
-      for (int strip = 0; strip < kUsedStrips; ++strip) {
-        Pending pending;
-        start_strip(pending, loop, strip);
-        wgmma_wait<0>();
-        finish_strip(pending, strip);
-      }
-      // Empty strips still take their ping-pong turns, or the other warpgroup would wait forever.
-#pragma unroll
-      for (int strip = kUsedStrips; strip < kStrips; ++strip) {
-        ping_pong().wait();
-        ping_pong().pass_on();
-      }
-      loop.advance();
-      loop.release();
+    while (loop.k_block < loop.end) {
+      add_k_blocks<kUsedStrips, 1>(loop);
     }
   }
 
@@ -224,16 +190,11 @@ struct MainloopSwapped {
     if (loop.end == 0) return;
 #pragma unroll
     for (int i = 0; i < 2 * kStrips; ++i) {
-      if (Input::kScalesInEpilogue) token_scales[i / 2][i % 2] = token_scale(i / 2, i % 2, 0);
+      const int present = min(token(i / 2, i % 2), work.tokens.count - 1);
+      if (Input::kScalesInEpilogue)
+        token_scales[i / 2][i % 2] = x.scale(work.tokens.first, 0, present);
     }
-    if (!kHasBlockScales) return add_k_blocks<kStrips>(loop, loop.end);
-    Fetched upcoming = fetch(0);
-#pragma unroll 1
-    while (loop.k_block < loop.end) {
-      combine_scales(upcoming);
-      upcoming = fetch(loop.k_block + kFetchedKBlocks);
-      add_k_blocks<kStrips>(loop, min(loop.k_block + kFetchedKBlocks, loop.end));
-    }
+    add_all<kStrips>(loop);
   }
 
   // For lane 4g + t: channel 8 n_tile + 2t + odd of token(strip, half).

@@ -8,11 +8,10 @@
 
 template <class C>
 struct PingPong {
-  // Two cases are faster without it: mainloop_swapped.cuh with per-token scales, and int4 weights
-  // in tiles of up to 64 tokens.
+  // Two cases are faster without it: mainloop_swapped.cuh, and int4 weights in tiles of up to 64
+  // tokens.
   static constexpr bool kIsFaster =
-      C::kReadMode == kSwapped ? C::Input::kHasGroups
-                               : C::kBlockM > 64 || !kSame<typename C::Weight::Element, Int4>;
+      C::kReadMode != kSwapped && (C::kBlockM > 64 || !kSame<typename C::Weight::Element, Int4>);
   static constexpr bool kEnabled = kHopper && C::kPromotes && kIsFaster && C::kConsumers == 2;
 
   int warp;

@@ -8,6 +8,13 @@
 
 #include <matmul/gemm/k_quant_stage.cuh>
 #include <matmul/gemm/producer_scales_a8.cuh>
+#include <matmul/gemm/producer_scales_swapped.cuh>
+
+// For a tensor that TMA can read only if its rows happen to be aligned.
+struct OptionalMap {
+  TensorMap map;
+  bool is_valid;
+};
 
 template <class Input, class W>
 struct Operands {
@@ -16,6 +23,7 @@ struct Operands {
   // A grouped GEMM does not use it, since the host cannot know the length of a tile.
   TensorMap x_tail_map;
   TensorMap codes_map;
+  typename Choose<Input::kHasGroups, OptionalMap, Nothing>::Type x_scales;  // for kSwapped
   Input x;
   W weight;
 
@@ -24,6 +32,9 @@ struct Operands {
     codes_map.prefetch();
     x_map.prefetch();
     if constexpr (!kRouted) x_tail_map.prefetch();
+    if constexpr (Input::kHasGroups) {
+      if (x_scales.is_valid) x_scales.map.prefetch();
+    }
   }
 };
 
@@ -34,9 +45,11 @@ struct Producer {
   using W = typename C::Weight;
   using Stage = typename C::Stage;
 
+  // With buffered stores, the last warp has that job.
+  static constexpr int kWarps = kWarpgroupWarps - C::kBuffersStores;
   // An mbarrier tells its phases apart by one bit, so a warp must not get two phases ahead of it.
   // That could happen with more warps than stages.
-  static constexpr int kActiveWarps = C::kStages < kWarpgroupWarps ? C::kStages : kWarpgroupWarps;
+  static constexpr int kActiveWarps = C::kStages < kWarps ? C::kStages : kWarps;
 
   // K blocks to prefetch at launch. More than one was slower, except for kSwapped tiles of up to
   // 128 tokens with one CTA per SM.
@@ -189,7 +202,14 @@ struct Producer {
 
   // Waits until the stage is empty, fills it, and signals the consumers.
   DEVICE void fill(typename C::PipelineState state, const Work& work, int k_block) const {
-    start_copies(state, work, k_block);
+    if constexpr (C::kReadMode == kSwapped) {
+      SwappedScaleLoader<C> scales{work, k_block};
+      scales.fetch(operands.weight);
+      start_copies(state, work, k_block);
+      scales.write(shared.scales[state.scales], operands, shared.full[state.stage]);
+    } else {
+      start_copies(state, work, k_block);
+    }
     if constexpr (W::Block::kHasHighInHeader) {
       load_run_headers<C>(shared.scales[state.stage], operands.weight, work.origin<C>(k_block));
     } else if constexpr (kIsKQuant<typename W::Element>) {
@@ -251,6 +271,7 @@ struct Producer {
     each_tile<C>(first, tokens, shape, [&](const Work& work) {
 #pragma unroll 1
       for (int k_block = work.first_k_block; k_block < work.end_k_block; ++k_block) {
+        state.advance_scales(k_block);
         if (owner == warp) fill(state, work, k_block);
         state.advance();
         owner = owner + 1 == kActiveWarps ? 0 : owner + 1;

@@ -40,15 +40,14 @@ struct SortedTokens {
   DEVICE int y_row(int position) const { return order ? order[position] : position; }
 };
 
-// The size of a rasterization group: this many tiles along M sweep over all of N together, so their
-// rows of x stay in L2, and each tile of W is read for all of them at about the same time.
-constexpr u32 kRasterGroup = 4;
-
 struct GemmShape {
   int n;
-  int k;                       // x is padded with zeros, if need be, to make this a multiple of 8
-  int k_blocks_per_split;      // all of them, without split-K
-  Divider raster_group_tiles;  // divides by kRasterGroup * n_tiles
+  int k;                   // x is padded with zeros, if need be, to make this a multiple of 8
+  int k_blocks_per_split;  // all of them, without split-K
+  // This many tiles along M sweep over all of N together, so their rows of x stay in L2, and each
+  // tile of W is read for all of them at about the same time.
+  u32 raster_group;
+  Divider raster_group_tiles;  // divides by raster_group * n_tiles
   int n_tiles;                 // with multicast, a cluster's two tiles count as one
   bool evict_first;            // W is read only once, so L2 may evict it before x
   float* partials;             // for split-K without clusters: see sum_splits.cu
@@ -72,8 +71,8 @@ struct Work {
   DEVICE static Work at(u32 index, const Tokens& tokens, const GemmShape& shape) {
     const u32 m_tiles = tokens.tile_count(C::kBlockM);
     if (index >= m_tiles * shape.n_tiles) return {};
-    const u32 group_start = u32(shape.raster_group_tiles.quotient(index)) * kRasterGroup;
-    const u32 group_m_tiles = min(kRasterGroup, m_tiles - group_start);
+    const u32 group_start = u32(shape.raster_group_tiles.quotient(index)) * shape.raster_group;
+    const u32 group_m_tiles = min(shape.raster_group, m_tiles - group_start);
     const u32 within = index - group_start * shape.n_tiles;
     const u32 cta_rank = C::kMulticast > 1 ? blockIdx.x : 0;
 

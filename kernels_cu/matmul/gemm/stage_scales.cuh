@@ -100,5 +100,12 @@ struct alignas(16) PromotionScales {
   }
 };
 
-// mainloop_swapped.cuh loads its scales itself.
-struct alignas(16) NoStageScales {};
+// For mainloop_swapped.cuh: the scales of four K blocks, for each token and for the tile's even and
+// odd rows of W. See producer_scales_swapped.cuh.
+constexpr int kScaleKBlocks = 4;
+
+template <class Input, int kBlockM>
+struct alignas(128) SwappedScales {
+  float tokens[Input::kHasGroups ? kBlockM : 1][kScaleKBlocks];
+  float weights[kScaleKBlocks][2];
+};

@@ -56,7 +56,7 @@ struct alignas(64) TensorMap {
   void copy(void* target, int column, int row, int layer, Barrier& barrier) const {
     const i64 width = box_columns * item_bytes;
     const i64 pitch = columns * item_bytes;
-    if (u64(target) % 1024 || column * item_bytes % 16) sim::fail("a misaligned box");
+    if (u64(target) % (8 * width) || column * item_bytes % 16) sim::fail("a misaligned box");
     for (i64 offset = 0; offset < box_rows * width; ++offset) {
       const i64 y = row + offset / width;
       const i64 x = column * item_bytes + offset % width;
@@ -67,7 +67,24 @@ struct alignas(64) TensorMap {
     }
     barrier.account(0, box_rows * width);
   }
+
+  void store_box(const void* source, int column, int row) const {
+    expect_rank(3);
+    const i64 width = box_columns * item_bytes;
+    const i64 pitch = columns * item_bytes;
+    if (u64(source) % (8 * width) || column * item_bytes % 16) sim::fail("a misaligned box");
+    for (i64 offset = 0; offset < box_rows * width; ++offset) {
+      const i64 y = row + offset / width;
+      const i64 x = column * item_bytes + offset % width;
+      if (y < rows && x < pitch) {
+        const_cast<u8*>(start)[y * pitch + x] =
+            static_cast<const u8*>(source)[offset ^ (offset >> 7) % (width / 16) << 4];
+      }
+    }
+  }
 };
+
+inline void await_box_stores() {}
 
 inline void send_to_cta(Words<4>& target, Words<4> words, int rank, Barrier& barrier) {
   in_cta(target, rank) = words;
