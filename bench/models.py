@@ -1,6 +1,6 @@
 """Times whole models with random weights. The performance page has the method.
 
-    python -m bench.models [PATTERN ...] [--json bench/results/h100-models.json]
+    python -m bench.models [PATTERN ...] [--json bench/results/h200-models.json]
 
 A job runs if its name matches any pattern, which is a regular expression.
 """

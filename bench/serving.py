@@ -1,6 +1,6 @@
-"""Times vLLM with and without the plug-in, on random weights. docs/vllm.md has the method.
+"""Times vLLM with and without the plug-in, on random weights. The performance page has the method.
 
-    python -m bench.serving [PATTERN ...] [--json bench/results/vllm.json]
+    python -m bench.serving [PATTERN ...] [--json bench/results/h200-vllm.json]
 
 A job runs if its name matches any pattern. An engine takes over a minute to start, so the chosen
 ones start side by side, and take turns to be timed. Choose no more than fit in the GPU's memory.

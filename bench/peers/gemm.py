@@ -25,12 +25,6 @@ def fp8_codes(q: cq.QuantizedArray) -> Any:
     return q.data.view(torch.float8_e4m3fn)
 
 
-def expand_then_cublas(x: Any, weight: cq.QuantizedArray, bias: Any) -> Any:
-    import torch
-
-    return torch.addmm(bias, x, cq.dequantize(weight, x.dtype).T)
-
-
 def cublas(transpose: bool, x: Any, weight: cq.QuantizedArray, bias: Any) -> Callable[[], Any]:
     import torch
 

@@ -14,11 +14,10 @@ from cuquant.checkpoints.convert.conversion import UNPACKED, Conversion, Report
 from cuquant.checkpoints.convert.output import WRITERS
 from cuquant.checkpoints.convert.readers.audience import READERS
 from cuquant.checkpoints.convert.weights import Tally
+from cuquant.checkpoints.layouts.native import LAYOUT as DEFAULT_LAYOUT
 from cuquant.cli import devices, patterns, samples, text
 from cuquant.core.formats import TARGET_FORMATS, Block
 from cuquant.ops.calibration import calibrating_quantizer
-
-DEFAULT_LAYOUT = "cuquant"
 
 
 def _block(value: str) -> Block:

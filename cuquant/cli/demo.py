@@ -21,7 +21,6 @@ from cuquant.ops.gemm.weights import K_MULTIPLE
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
 MOST_HOST_VALUES = 2**24  # past this, the host checks evenly spaced rows
-MOST_COPIES = 1024  # of the weights, rotated to keep them out of the L2
 TOLERANCE = 2**-7  # of a result's norm: bfloat16's rounding, and the order of accumulation
 
 
@@ -140,7 +139,7 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
     from cuquant.cuda.runtime import timing
 
     def copies(nbytes: int) -> range:
-        return range(min(timing.copies_for_cold_cache(nbytes), MOST_COPIES))
+        return range(timing.copies_for_cold_cache(nbytes))
 
     ours = timing.microseconds(
         [partial(cq.linear, x, q.map(lambda part: part.copy())) for _ in copies(q.nbytes)]

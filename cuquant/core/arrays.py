@@ -23,6 +23,7 @@ UINT32: DType = np.dtype(np.uint32)
 INT64: DType = np.dtype(np.int64)
 UINT64: DType = np.dtype(np.uint64)
 VALUE_DTYPES = (FLOAT32, FLOAT16, BFLOAT16)
+DTYPES_BY_NAME = {dtype.name: dtype for dtype in VALUE_DTYPES}
 
 HOST = -1  # the device number of host memory
 VECTOR_BYTES = 16  # the widest access that a GPU thread makes

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from cuquant.core.arrays import BFLOAT16, VALUE_DTYPES, DType
+from cuquant.core.arrays import BFLOAT16, DTYPES_BY_NAME, VALUE_DTYPES, DType
 from cuquant.core.compiling import is_compiling
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-_DTYPES_BY_NAME = {dtype.name: dtype for dtype in VALUE_DTYPES}
 _DTYPES_BY_NUMBER = {dtype.num: dtype for dtype in VALUE_DTYPES}
 _DTYPES_BY_TYPE = {dtype.type: dtype for dtype in VALUE_DTYPES}
 
@@ -80,9 +79,9 @@ def value_dtype(function: str, dtype: Any) -> DType:
     if isinstance(dtype, np.dtype):
         found = _DTYPES_BY_NUMBER.get(dtype.num)
     elif isinstance(dtype, type):
-        found = _DTYPES_BY_TYPE.get(dtype) or _DTYPES_BY_NAME.get(dtype.__name__)
+        found = _DTYPES_BY_TYPE.get(dtype) or DTYPES_BY_NAME.get(dtype.__name__)
     else:
-        found = _DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
+        found = DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
     if found is None:
         raise TypeError(f"{function}: dtype must be {either(VALUE_DTYPES)}, not {dtype!r}")
     return found

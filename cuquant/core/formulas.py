@@ -78,10 +78,6 @@ class Clamp(NamedTuple):
         passes = np.where(np.isnan(b), b, np.abs(b) <= limit)
         return (swish, slope * (a <= limit)), (np.clip(b, -limit, limit) + offset, passes)
 
-    def swiglu(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        (activated, _), (linear, _) = self.sides(a, b)
-        return activated * linear
-
 
 class Activation(NamedTuple):
     """The options of one call, forward or backward."""

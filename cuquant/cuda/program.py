@@ -79,14 +79,14 @@ def make_plan(
 
 
 @lru_cache(maxsize=1024)
-def _choices_so_far(device: Device, menu_key: Hashable) -> set[frozenset[Kernel]]:
+def _choices_so_far(device: Device, family_key: Hashable) -> set[frozenset[Kernel]]:
     return set()
 
 
 def _kernels_to_compile(plan: Plan) -> set[Kernel]:
-    """A second choice from one menu shows that sizes vary, as they do in a server.
+    """A second choice from one family shows that sizes vary, as they do in a server.
 
-    The whole menu is then compiled side by side, which costs one wait in place of many.
+    The whole family is then compiled side by side, which costs one wait in place of many.
     """
     needed = {launch.kernel for launch in plan.launches}
     if plan.family is None:

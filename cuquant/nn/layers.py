@@ -43,9 +43,7 @@ class Layer:
     gate: Mapping[str, Any] = field(default_factory=dict)  # moe's options, for experts
     obstacle: str | None = None  # why it cannot be packed
     aliases: Sequence[str] = ()  # its further names, if the model uses the module in several places
-    tied: Sequence[
-        "Layer"
-    ] = ()  # to an embedding: the others that use its weight, such as the head
+    tied: Sequence["Layer"] = ()  # the others that use an embedding's weight, such as the head
 
     @property
     def is_embedding(self) -> bool:
@@ -66,10 +64,8 @@ class Layer:
         module: PackedModule
         if self.is_embedding:
             module = Embedding(*weights)
-            module.padding_idx, module.multiplier = (
-                self.module.padding_idx,
-                _multiplier(self.module),
-            )
+            module.padding_idx = self.module.padding_idx
+            module.multiplier = _multiplier(self.module)
         else:
             names = ["bias"] if self.weights == MATRIX else STACK_BIASES
             biases = [getattr(self.module, name, None) for name in names]

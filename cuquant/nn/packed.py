@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cuquant.checkpoints.layouts import native
-from cuquant.core.arrays import VALUE_DTYPES, Array
+from cuquant.core.arrays import DTYPES_BY_NAME, Array
 from cuquant.core.formats import Scheme
 from cuquant.interop import as_array, kind_of, to_host
 from cuquant.interop.numpy_arrays import NUMPY
@@ -26,8 +26,6 @@ PARAMETER_NAMES = {
 }
 
 FAST_PATH = "cuquant_fast_path"  # the attribute of a decoder that holds its fused form
-
-_DTYPES = {dtype.name: dtype for dtype in VALUE_DTYPES}
 
 
 def as_tensor(array: Array) -> torch.Tensor:
@@ -161,7 +159,7 @@ class PackedModule(torch.nn.Module, Initialized):
         (codes, scales, tensor_scale, zero_points), scheme, shape, dtype = self._layouts[prefix]
         own = self._parameters
         parts = own[codes], own[scales], own[tensor_scale], None, own[zero_points]
-        return QuantizedArray.from_parts(parts, Scheme(*scheme), (shape, _DTYPES[dtype]))
+        return QuantizedArray.from_parts(parts, Scheme(*scheme), (shape, DTYPES_BY_NAME[dtype]))
 
     def options_for(self, x: torch.Tensor) -> dict[str, Any]:
         """The keywords of the GEMM for this input."""

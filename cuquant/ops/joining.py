@@ -207,9 +207,8 @@ def _are_same(parts: list[Array | None]) -> bool:
 
 def _check_columns_join(arrays: list[QuantizedArray], scheme: Scheme) -> list[str]:
     """For a join along the quantized axis. Returns the per-row parts, which all arrays share."""
-    shared = ["tensor_scale"] * scheme.row_scaled + ["scales", "zero_points"] * (
-        scheme.block == "row"
-    )
+    shared = ["tensor_scale"] if scheme.row_scaled else []
+    shared += ["scales", "zero_points"] if scheme.block == "row" else []
     if not all(_are_same([getattr(q, name) for q in arrays]) for name in shared):
         raise ValueError(
             "arrays with per-row or per-tensor scales of their own cannot be joined along their "

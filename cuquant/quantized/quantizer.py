@@ -109,7 +109,7 @@ class Quantizer:
             checks.flag("Quantizer", "symmetric", self.symmetric),
         )
         rule = format.scale_rules[0] if self.scale_rule is None else self.scale_rule
-        epsilon = checks.finite("Quantizer", "amax_epsilon", self.amax_epsilon)
+        epsilon = checks.non_negative("Quantizer", "amax_epsilon", self.amax_epsilon)
         qmin = -127 if self.qmin is None else checks.integer("Quantizer", "qmin", self.qmin)
         qmax = 127 if self.qmax is None else checks.integer("Quantizer", "qmax", self.qmax)
         recipe = Recipe(scheme, rule, epsilon, qmin, qmax)
@@ -146,8 +146,6 @@ class Quantizer:
             _refuse(f"{format.name} takes scale_rule={rules}, not {recipe.scale_rule!r}")
         if self.rounding not in ("nearest", "stochastic"):
             _refuse(f"rounding must be 'nearest' or 'stochastic', not {self.rounding!r}")
-        if recipe.amax_epsilon < 0:
-            _refuse(f"amax_epsilon must not be negative, and is {recipe.amax_epsilon}")
         if not -WIDEST_INTEGER <= recipe.qmin <= 0 < recipe.qmax <= WIDEST_INTEGER:
             _refuse(f"need -2^24 <= qmin <= 0 < qmax <= 2^24, not {recipe.qmin} and {recipe.qmax}")
 

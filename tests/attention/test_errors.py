@@ -48,8 +48,12 @@ READ_ONLY = np.broadcast_to(cache(), (2, 8, 2, 32))
 APPEND = [
     ({"k": ones(2, 1, 4, 32)}, ValueError, r"k must be \[B, T, G, D\] = \[2, 1, 2, 32\]"),
     ({"cos": ones(8, 16)}, ValueError, "cos and sin must be given together"),
-    ({"cos": ones(8, 32), "sin": ones(8, 32)}, ValueError, "R at most D = 32"),
-    ({"cos": ones(8, 16), "sin": ones(8, 8)}, ValueError, "sin must be"),
+    (
+        {"cos": ones(8, 32), "sin": ones(8, 32)},
+        ValueError,
+        "64 values, and a head has only 32",
+    ),
+    ({"cos": ones(8, 16), "sin": ones(8, 8)}, ValueError, "sin must have cos's shape"),
     ({"cos": ones(3, 16), "sin": ones(3, 16)}, IndexError, "past the 3 rows of cos and sin"),
     ({"k_norm": ones(2, 32)}, ValueError, r"k_norm must be \[D\] = \[32\]"),
     ({"eps": -1.0}, ValueError, "eps must not be negative"),

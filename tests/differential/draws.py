@@ -29,7 +29,7 @@ class Draws(random.Random):
         return self.choices(list(weights), list(weights.values()))[0]
 
     def length(self, most):
-        """Small, or round a power of two or its triple, as the planners' thresholds are."""
+        """Small, or near a power of two or its triple, as the planners' thresholds are."""
         if self.chance(0.01):
             return 0
         if self.chance(0.25):

@@ -1,4 +1,4 @@
-// CUDA's keywords and built-in functions for g++, and the entry point round a kernel.
+// CUDA's keywords and built-in functions for g++, and the entry point around a kernel.
 #pragma once
 
 #include "scheduler.h"

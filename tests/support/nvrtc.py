@@ -1,6 +1,7 @@
 """Compiles a kernel as CuPy would, with no GPU or driver."""
 
 import re
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cuda.bindings import nvrtc
@@ -16,20 +17,29 @@ class Compiled(NamedTuple):
     cubin: bytes
 
 
+@contextmanager
+def compiled_program(kernel, options):
+    """NVRTC's handle to the compiled kernel, and its log."""
+    _, program = nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], [])
+    try:
+        nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.decode().rstrip("\0")
+        assert not status, f"{kernel.name} does not compile with {options[-1]}:\n{text}"
+        yield program, text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
 def compile_kernel(kernel, architecture):
     options = [*compile_options(kernel, architecture), "-ftz=true", "--ptxas-options=-v"]
     if not any(option.startswith("-arch") for option in options):
         options.append(f"-arch=sm_{architecture}{'a' * (architecture == 90)}")
-    _, program = nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"variant.cu", 0, [], [])
-    nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    text = log.decode().rstrip("\0")
-    assert not status, f"{kernel.name} does not compile for sm_{architecture}:\n{text}"
-    cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-    nvrtc.nvrtcGetCUBIN(program, cubin)
-    nvrtc.nvrtcDestroyProgram(program)
+    with compiled_program(kernel, options) as (program, text):
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
 
     def most(pattern):
         return max(map(int, re.findall(pattern, text)), default=-1)

@@ -13,6 +13,7 @@ import cupy
 from cuda.bindings import nvrtc
 
 from cuquant.cuda.runtime.sources import compile_options
+from tests.support.nvrtc import compiled_program
 
 FOLDER = Path(tempfile.gettempdir()) / f"cuquant-ptx-{os.getuid()}"
 
@@ -37,14 +38,8 @@ def load_as_ptx(kernel, architecture):
 
 def _ptx(kernel, options):
     """Its first line is a comment with the kernel's mangled name."""
-    _, program = nvrtc.nvrtcCreateProgram(kernel.code.encode(), b"kernel.cu", 0, [], [])
-    nvrtc.nvrtcAddNameExpression(program, kernel.name.encode())
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert not status, f"{kernel.name} does not compile with {options[-1]}:\n{log.decode()}"
-    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
-    nvrtc.nvrtcGetPTX(program, ptx)
-    _, name = nvrtc.nvrtcGetLoweredName(program, kernel.name.encode())
-    nvrtc.nvrtcDestroyProgram(program)
+    with compiled_program(kernel, options) as (program, _):
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
+        _, name = nvrtc.nvrtcGetLoweredName(program, kernel.name.encode())
     return b"// " + name + b"\n" + bytes(ptx).rstrip(b"\0")

@@ -13,7 +13,6 @@ from cuquant.interop.registry import KINDS
 
 H100 = Device(90, 132, 227 * 1024, 16)
 SMALL_GPU = Device(80, 20, 99 * 1024)
-H100_SLICE = Device(90, 16, 227 * 1024, 2)
 DEVICES = {
     75: Device(75, 40, 64 * 1024),
     80: Device(80, 108, 163 * 1024),

@@ -26,7 +26,7 @@ METHODS: dict[str, Callable[[Mapping[str, Any], Settings], None]] = {
     auto_round.METHOD: auto_round.understand,
     "awq": awq.understand,
     "bitsandbytes": bitsandbytes.understand,
-    "compressed-tensors": compressed_config.understand,
+    compressed_tensors.LAYOUT: compressed_config.understand,
     native.LAYOUT: native.understand,
     **dict.fromkeys(deepseek.METHODS, deepseek.understand),
     "gptq": gptq.understand,

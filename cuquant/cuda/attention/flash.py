@@ -13,6 +13,7 @@ from cuquant.core.arrays import (
     next_power_of_two,
     round_up,
 )
+from cuquant.core.checks import FLOAT32_MAX
 from cuquant.core.options import AttentionOptions
 from cuquant.cuda.attention import operands, tiling
 from cuquant.cuda.attention.operands import Cache
@@ -99,6 +100,5 @@ def _sinks(plan: Plan, sinks: Buffer | None) -> Struct:
 def _scoring(options: AttentionOptions, head_dim: int) -> Struct:
     scale, softcap, log2_e = options.score_scale(head_dim), options.softcap, math.log2(math.e)
     inner, outer = (scale * log2_e, 0) if softcap is None else (scale / softcap, softcap * log2_e)
-    largest = float(np.finfo(FLOAT32).max)
-    inner, outer = np.clip([inner, outer], -largest, largest).tolist()
+    inner, outer = np.clip([inner, outer], -FLOAT32_MAX, FLOAT32_MAX).tolist()
     return struct("Scoring", inner=inner, outer=outer)

@@ -137,7 +137,7 @@ def _along_rows(plan: Plan, source: Source, target: Quantization) -> None:
 
 
 def _long_runs_with_zeros(plan: Plan, source: Source, target: Quantization, flat: bool) -> None:
-    """`drivers.rows` finds only a amax, and a zero point needs the extreme on each side."""
+    """`drivers.rows` finds only an amax, and a zero point needs the extreme on each side."""
     block, (rows, width) = target.recipe.scheme.block, source.matrix
     length = min(block, width) if isinstance(block, int) else width
     if source.pieces > 1 or not source.spec.size or length > max(RUN_LENGTHS):
@@ -198,7 +198,7 @@ def _along_columns(plan: Plan, source: Source, target: Quantization, axis: int) 
     found = warp_sink(plan, target)
     if found and found[1] * VECTOR <= PATCH_ROWS:
         return drivers.transpose(plan, source, found[0], split, returns=returns)
-    # Only a plain load is sure to yield zeros past the matrix's edge, which has no slot for a amax.
+    # Only a plain load is sure to yield zeros past the matrix's edge, where no amax has a slot.
     if _may_take_two_passes(target) and (source.pointwise or target.widest_block == "tensor"):
         sink = sinks.sink(plan, target, _wide_scaler(plan, source, target, split=split))
         return drivers.transpose(plan, source, sink, split, returns=returns)

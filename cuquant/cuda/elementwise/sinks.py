@@ -106,7 +106,7 @@ def two_passes(
     if target.recipe.scheme.symmetric:
         amaxes = plan.zeros((count + 1,), UINT32)
         measure = struct("Measure", slots, amaxes=amaxes, slots=slots)
-        return measure, measured_scaler(target, amaxes, slots)
+        return measure, _measured_scaler(target, amaxes, slots)
     reaches = plan.zeros((count + 1, 2), UINT32)
     rule, dtype = _zero_point_rule(target), target.spec.dtype
     return (
@@ -115,7 +115,7 @@ def two_passes(
     )
 
 
-def measured_scaler(target: Quantization, amaxes: Buffer, slots: Struct) -> Struct:
+def _measured_scaler(target: Quantization, amaxes: Buffer, slots: Struct) -> Struct:
     rule = _rule(target)
     return struct(
         "Measured",
@@ -142,7 +142,7 @@ def known_scaler(plan: Plan, target: Quantization) -> Struct:
 
 
 def quantizer_of(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
-    """All of a sink but its output, round the scaler of the widest scale."""
+    """All of a sink but its output, around the scaler of the widest scale."""
     recipe, element = target.recipe, target.format.element
     if target.format.scaling.has_tensor_scale:
         block = recipe.scheme.block
@@ -170,7 +170,7 @@ def quantizer_of(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
 
 
 def sink(plan: Plan, target: Quantization, scaler: Struct) -> Struct:
-    """The whole sink, round the scaler of the widest scale."""
+    """The whole sink, around the scaler of the widest scale."""
     quantizer = quantizer_of(plan, target, scaler)
     if target.parts.data is None:
         array = target.round_trip

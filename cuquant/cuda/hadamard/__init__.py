@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cuquant.core.arrays import UINT32, next_power_of_two
+from cuquant.core.arrays import next_power_of_two
 from cuquant.core.checks import axis_index
 from cuquant.core.options import HadamardOptions
 from cuquant.cuda.elementwise import drivers, fusion, sinks, slots
@@ -120,7 +120,7 @@ def _fuse_down_columns(
         return True
     if target.widest_block != "tensor" or isinstance(target.recipe.scheme.block, tuple):
         return False
-    amaxes, whole = plan.zeros((2,), UINT32), slots.of_block("tensor", x.shape)
-    transpose_into(struct("Measure", whole, amaxes=amaxes, slots=whole))
-    transpose_into(sinks.sink(plan, target, sinks.measured_scaler(target, amaxes, whole)))
+    measure, scaler = sinks.two_passes(plan, target, 1, slots.of_block("tensor", x.shape))
+    transpose_into(measure)
+    transpose_into(sinks.sink(plan, target, scaler))
     return True

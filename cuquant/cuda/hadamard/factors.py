@@ -1,4 +1,4 @@
-"""Plans what multiplies the values round a Hadamard transform: its signs and its scale."""
+"""Plans what multiplies the values of a Hadamard transform: its signs and its scale."""
 
 from functools import partial
 from typing import NamedTuple

@@ -7,6 +7,7 @@ from cuquant.core.options import AppendOptions
 from cuquant.cuda.attention import append as gpu
 from cuquant.interop import call_one
 from cuquant.ops.attention import cache
+from cuquant.ops.rope import check_tables
 from cuquant.quantized.array import QuantizedArray
 from cuquant.reference import attention as host
 
@@ -31,25 +32,14 @@ def _results(options: AppendOptions, q: Spec, k: Spec, v: Spec, *specs: Spec) ->
                 f"int4 scales have the dtype of what is quantized, {q.dtype}, and those of {name} "
                 f"are {scales.dtype}; make the cache from zeros of {q.dtype}"
             )
-    _check_tables(cos, sin, head_dim)
+    if (cos is None) != (sin is None):
+        raise ValueError("cos and sin must be given together")
+    if cos is not None:
+        check_tables(cos, sin, head_dim)
     for name, weight in (("q_norm", q_norm), ("k_norm", k_norm)):
         if weight is not None and weight.shape != (head_dim,):
             raise ValueError(f"{name} must be [D] = [{head_dim}], not {list(weight.shape)}")
     return (q,)
-
-
-def _check_tables(cos: Spec | None, sin: Spec | None, head_dim: int) -> None:
-    if cos is None or sin is None:
-        if cos is not sin:
-            raise ValueError("cos and sin must be given together")
-        return
-    if len(cos.shape) != 2 or 2 * cos.shape[1] > head_dim:
-        raise ValueError(
-            f"cos must be [P, R/2] with R at most D = {head_dim}, not {list(cos.shape)}"
-        )
-    if sin != cos:
-        error = ValueError if sin.dtype == cos.dtype else TypeError
-        raise error(f"sin must be {cos} as cos is, not {sin}")
 
 
 APPEND_KV = Op(

@@ -62,12 +62,11 @@ def quantize_calibrated(
     True
     """
     quantizer = calibrating_quantizer(_NAME, format, options)
-    if checks.finite(_NAME, "damping", damping) < 0:
-        raise ValueError(f"{_NAME}: damping must not be negative, and is {damping}")
+    damping = checks.non_negative(_NAME, "damping", damping)
     weight, hessian = as_array(_NAME, "weight", weight), as_array(_NAME, "hessian", hessian)
     with checks.blame(_NAME):
         _check_operands(weight, hessian)
-        return calibrate(weight, hessian, quantizer, spec_of(weight).dtype, float(damping))
+        return calibrate(weight, hessian, quantizer, spec_of(weight).dtype, damping)
 
 
 def calibrating_quantizer(function: str, format: Any, options: dict[str, Any]) -> Quantizer:

@@ -144,10 +144,9 @@ class Search:
         scales, panels = self._empty_scales(), self._spans(min(self._block, PANEL))
         for block, span in enumerate(self._spans(self._block)):
             candidates = self._grid.candidates(self._weight[span])
+            trials = candidates.at(None)
             losses = sum(
-                self._sweep(self._weight[each], None, None, importance[each], candidates.at(None))[
-                    1
-                ]
+                self._sweep(self._weight[each], None, None, importance[each], trials)[1]
                 for each in panels
                 if span.start <= each.start < span.stop
             )

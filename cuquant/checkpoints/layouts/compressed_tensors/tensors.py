@@ -75,7 +75,7 @@ def encode(q: QuantizedArray, storage: str) -> dict[str, np.ndarray]:
     scales = np.full((len(q), 1), q.scales) if q.block == "tensor" else q.scales
     if storage == config.INT8_CODES:
         return {"": q.data.view(INT8), "_scale": scales}
-    data = q.data.view(UINT8) ^ np.uint8(0x80) if q.format == "int8" else q.data
+    data = q.data.view(UINT8) ^ np.uint8(integers.INT8_OFFSET) if q.format == "int8" else q.data
     parts = {
         "_packed": integers.as_words(data),
         "_scale": scales,
