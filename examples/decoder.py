@@ -165,9 +165,13 @@ def main() -> None:
     parser.add_argument("--cache", choices=CACHES, help="quantize the KV cache")
     parser.add_argument("--cpu", action="store_true", help="run on NumPy")
     args = parser.parse_args()
-    xp: Any = np if args.cpu else __import__("cupy")
+    xp: Any = np
     if not args.cpu:
-        xp.cuda.Stream().use()
+        try:
+            xp = __import__("cupy")
+            xp.cuda.Stream().use()
+        except (ImportError, RuntimeError) as error:
+            parser.error(f"CuPy has no GPU to use ({error}); --cpu runs on NumPy")
 
     config = json.loads((args.folder / "config.json").read_bytes())
     tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))

@@ -31,7 +31,8 @@ def main(command_line: Sequence[str] | None = None) -> Any:
     args = parser.parse_args(command_line)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    ids = torch.tensor(tokenizer(args.text.read_text(encoding="utf-8")).input_ids)
+    text = args.text.read_text(encoding="utf-8")
+    ids = torch.tensor(tokenizer(text, verbose=False).input_ids)  # or it warns of the length
     if len(ids) < args.tokens:
         parser.error(f"{args.text} has {len(ids)} tokens, and a sequence takes {args.tokens}")
     rows = ids.unfold(0, args.tokens, args.tokens)

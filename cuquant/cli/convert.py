@@ -21,10 +21,11 @@ from cuquant.ops.calibration import calibrating_quantizer
 
 
 def _block(value: str) -> Block:
-    rows, is_tile, columns = value.partition("x")
-    if is_tile:
+    """Anything else is left for `Quantizer` to refuse, since it knows the format's blocks."""
+    rows, _, columns = value.partition("x")
+    if rows.isdecimal() and columns.isdecimal():
         return int(rows), int(columns)
-    return int(value) if value.isdigit() else value
+    return int(value) if value.isdecimal() else value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,6 +119,7 @@ def _calibrate(
 ) -> list[tuple[str, str]]:
     """Give the conversion its weights, and return the report's lines about them."""
     quantizer = calibrating_quantizer("--calibration", _format(args), {})
+    samples.check_installed()
     batches = samples.read(args, source, args.calibration)
     from cuquant.nn.calibration.checkpoint import CheckpointCalibration
     from cuquant.nn.calibration.model import NOT_REACHED

@@ -145,10 +145,11 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
         [partial(cq.linear, x, q.map(lambda part: part.copy())) for _ in copies(q.nbytes)]
     )
     text.field("x @ w.T", f"{ours:.1f} us")
+    label = "fp16 cuBLAS" if x.dtype == FLOAT16 else "bf16 cuBLAS"
     try:
         cublas = Cublas()
     except (RuntimeError, OSError):
-        text.field("bf16 cuBLAS", "not timed: it is not installed (CuPy's ctk extra has it)")
+        text.field(label, "not timed: it is not installed (CuPy's ctk extra has it)")
         return
     with closing(cublas):
         dense = cq.dequantize(q, x.dtype)
@@ -157,4 +158,4 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
         theirs = timing.microseconds(
             [partial(cublas.linear, x, dense.copy()) for _ in copies(dense.nbytes)]
         )
-    text.field("bf16 cuBLAS", f"{theirs:.1f} us, {theirs / ours:.2f} times as long")
+    text.field(label, f"{theirs:.1f} us, {theirs / ours:.2f} times as long")

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    samples.check_installed()
     from cuquant.nn.evaluation import evaluate
     from cuquant.nn.transformers.language_models import open_to_measure
 

@@ -12,7 +12,7 @@ from cuquant.cuda.gemm.tilings import HOPPER
 PACKAGES = (
     *("numpy", "ml_dtypes", "safetensors"),
     *("cupy", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings"),
-    *("torch", "jax", "gguf", "matplotlib"),
+    *("torch", "jax", "transformers", "peft", "vllm", "gguf", "matplotlib"),
 )
 
 

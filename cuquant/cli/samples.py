@@ -1,6 +1,7 @@
 """What the commands that run a model on a text share."""
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,13 @@ SAMPLES, LENGTH = 128, 2048
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--samples", type=int, help=f"windows of the text (default: {SAMPLES})")
     parser.add_argument("--length", type=int, help=f"tokens in a window (default: {LENGTH})")
+
+
+def check_installed() -> None:
+    """Name all that is missing at once, so that one install is enough."""
+    if absent := [name for name in ("torch", "transformers") if not find_spec(name)]:
+        advice = "pip install 'cuquant[transformers]'"
+        raise ImportError(f"running a model needs {' and '.join(absent)}: {advice}")
 
 
 def read(args: argparse.Namespace, model: Checkpoint, text: Path) -> list[Any]:

@@ -265,6 +265,7 @@ def snapshot(folder):
         ("convert nan.safetensors model --format=mxfp4", "already exists"),
         ("convert model nan.safetensors --format=mxfp4", "already exists"),
         ("convert model out --format=mxfp4 --block=16", "takes block=32"),
+        ("convert model out --format=int8 --block=128x", "from 16 to 128, not '128x'"),
         ("convert model out --format=bfloat16 --scale-rule=floor", "do not apply"),
         ("convert model out --format=bfloat16", "no packed weight"),
         ("convert model out", "--format, --layout or both"),

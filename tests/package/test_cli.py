@@ -56,6 +56,18 @@ def test_info_says_what_to_install():
     assert "cuda13 extra" in printed["GPU"]
 
 
+@pytest.mark.parametrize(
+    "command", ["evaluate {0} --text=t", "convert {0} {0}.out --format=nvfp4 --calibration=t"]
+)
+def test_commands_that_run_a_model_say_all_that_is_missing(tmp_path, monkeypatch, capsys, command):
+    source = write(tmp_path / "w.safetensors", {"w": np.ones((4, 32), BFLOAT16)})
+    for name in ("torch", "transformers"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert main([word.format(source) for word in command.split()]) == 1
+    advice = "needs torch and transformers: pip install 'cuquant[transformers]'\n"
+    assert capsys.readouterr().err.endswith(advice)
+
+
 def test_demo_takes_the_largest_matrix_that_fits(tmp_path, capsys):
     random = np.random.default_rng(0)
     shapes = {"small": (8, 32), "large": (40, 64), "ragged": (100, 65), "bias": (4096,)}

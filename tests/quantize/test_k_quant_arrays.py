@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 
 import cuquant as cq
 from cuquant.core.arrays import FLOAT32, UINT8
@@ -44,6 +45,7 @@ def test_indexing_and_joining_keep_the_values(format):
 def test_saving_and_pickling(format, tmp_path):
     q = array_of(format, 3, 512)
     cq.save(tmp_path / "w.safetensors", {"w": q})
+    assert safe_open(tmp_path / "w.safetensors", "np").metadata()["cuquant_version"] == "3"
     for again in (cq.load(tmp_path / "w.safetensors")["w"], pickle.loads(pickle.dumps(q))):
         assert again.format == format
         assert_same_bits(cq.dequantize(again, FLOAT32), cq.dequantize(q, FLOAT32))

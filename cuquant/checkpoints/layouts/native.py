@@ -19,12 +19,12 @@ from cuquant.checkpoints.layouts import act_order
 from cuquant.checkpoints.layouts.settings import Settings, claim
 from cuquant.core.arrays import INT32, UINT8
 from cuquant.interop import as_array, to_host
-from cuquant.quantized.array import PART_NAMES, QuantizedArray
+from cuquant.quantized.array import FORMATS, PART_NAMES, QuantizedArray
 
 LAYOUT = "cuquant"
 ACTIVATIONS = "activations"  # in the config: another tool's settings for them, carried along
-# Version 2 adds int4, with its zero points, version 3 records that are tensors, and version 4
-# act-order weights. A file has the oldest version that can hold it.
+# Version 2 adds int4, with its zero points. Version 3 adds records that are tensors, and GGUF's
+# formats. Version 4 adds act-order weights. A file has the oldest version that can hold it.
 VERSIONS = ("1", "2", "3", "4")
 COLUMNS = "columns"  # the further part of an act-order weight: see `act_order.Sorted`
 VERSION_KEY, RECORDS_KEY = "cuquant_version", "cuquant_tensors"
@@ -54,11 +54,17 @@ def flatten(tensors: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str
                     keys[part] += "_"
                 arrays[keys[part]] = _on_host(name, array)
         records[name] = record(tensor, keys)
-        version = max(version, "2" if tensor.format == "int4" else "1")
+        version = max(version, _first_version_with(tensor.format))
         if module := module_of(name):  # so a model's loader will look for a weight there
             own = {part: key.removeprefix(module) for part, key in keys.items()}
             arrays[name], version = encode_record(record(tensor, own)), "3"
     return arrays, {VERSION_KEY: version, RECORDS_KEY: json.dumps(records)}
+
+
+def _first_version_with(format: str) -> str:
+    if FORMATS[format].is_k_quant:
+        return "3"
+    return "2" if format == "int4" else "1"
 
 
 def record(q: QuantizedArray, keys: Mapping[str, str]) -> dict[str, Any]:

@@ -1,14 +1,9 @@
 """A folder's language model and tokenizer, for the commands that run one on a text."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-
-if not find_spec("transformers"):
-    raise ImportError("this needs transformers: pip install transformers", name="transformers")
-
 import transformers
 
 from cuquant.checkpoints.checkpoint import Checkpoint
