@@ -11,6 +11,7 @@ import cuquant as cq
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+REFERENCE = ROOT / "docs/reference.md"
 NEEDS_GPU, NOT_RUN = "# needs a GPU", "# not run"
 
 
@@ -47,18 +48,36 @@ def test_docstring_examples():
     assert runner.tries and not runner.failures
 
 
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def spelling(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return str(bare).replace("<class 'ml_dtypes.bfloat16'>", "bfloat16")
+
+
+def test_the_reference_page_has_each_signature_of_nn():
+    nn, page = pytest.importorskip("cuquant.nn", exc_type=ImportError), REFERENCE.read_text()
+    for name in nn.__all__:
+        assert f"`{name}{spelling(getattr(nn, name))}`" in page
 
 
 @pytest.mark.parametrize("name", cq.__all__)
 def test_the_reference_page_has_each_signature(name):
-    page = (ROOT / "docs/reference.md").read_text()
-    signature = inspect.signature(getattr(cq, name))
-    bare = inspect.Signature([p.replace(annotation=p.empty) for p in signature.parameters.values()])
-    spelled = str(bare).replace("<class 'ml_dtypes.bfloat16'>", "bfloat16")
+    page, function = REFERENCE.read_text(), getattr(cq, name)
+    signature, spelled = inspect.signature(function), spelling(function)
     if f"`{name}(" in page:
         assert f"`{name}{spelled}`" in page
     elif name.endswith("_backward"):
