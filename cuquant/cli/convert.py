@@ -14,18 +14,18 @@ from cuquant.checkpoints.convert.conversion import UNPACKED, Conversion, Report
 from cuquant.checkpoints.convert.output import WRITERS
 from cuquant.checkpoints.convert.readers.audience import READERS
 from cuquant.checkpoints.convert.weights import Tally
+from cuquant.checkpoints.layouts.native import LAYOUT as DEFAULT_LAYOUT
 from cuquant.cli import devices, patterns, samples, text
 from cuquant.core.formats import TARGET_FORMATS, Block
 from cuquant.ops.calibration import calibrating_quantizer
 
-DEFAULT_LAYOUT = "cuquant"
-
 
 def _block(value: str) -> Block:
-    rows, is_tile, columns = value.partition("x")
-    if is_tile:
+    """Anything else is left for `Quantizer` to refuse, since it knows the format's blocks."""
+    rows, _, columns = value.partition("x")
+    if rows.isdecimal() and columns.isdecimal():
         return int(rows), int(columns)
-    return int(value) if value.isdigit() else value
+    return int(value) if value.isdecimal() else value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -119,6 +119,7 @@ def _calibrate(
 ) -> list[tuple[str, str]]:
     """Give the conversion its weights, and return the report's lines about them."""
     quantizer = calibrating_quantizer("--calibration", _format(args), {})
+    samples.check_installed()
     batches = samples.read(args, source, args.calibration)
     from cuquant.nn.calibration.checkpoint import CheckpointCalibration
     from cuquant.nn.calibration.model import NOT_REACHED

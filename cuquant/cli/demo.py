@@ -21,7 +21,6 @@ from cuquant.ops.gemm.weights import K_MULTIPLE
 GPT_OSS_LAYER = (5760, 2880)  # one expert's gate_up projection
 SMALL_LAYER = (256, 2880)
 MOST_HOST_VALUES = 2**24  # past this, the host checks evenly spaced rows
-MOST_COPIES = 1024  # of the weights, rotated to keep them out of the L2
 TOLERANCE = 2**-7  # of a result's norm: bfloat16's rounding, and the order of accumulation
 
 
@@ -140,16 +139,17 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
     from cuquant.cuda.runtime import timing
 
     def copies(nbytes: int) -> range:
-        return range(min(timing.copies_for_cold_cache(nbytes), MOST_COPIES))
+        return range(timing.copies_for_cold_cache(nbytes))
 
     ours = timing.microseconds(
         [partial(cq.linear, x, q.map(lambda part: part.copy())) for _ in copies(q.nbytes)]
     )
     text.field("x @ w.T", f"{ours:.1f} us")
+    label = "fp16 cuBLAS" if x.dtype == FLOAT16 else "bf16 cuBLAS"
     try:
         cublas = Cublas()
     except (RuntimeError, OSError):
-        text.field("bf16 cuBLAS", "not timed: it is not installed (CuPy's ctk extra has it)")
+        text.field(label, "not timed: it is not installed (CuPy's ctk extra has it)")
         return
     with closing(cublas):
         dense = cq.dequantize(q, x.dtype)
@@ -158,4 +158,4 @@ def _print_times(x: Array, q: cq.QuantizedArray, y: np.ndarray) -> None:
         theirs = timing.microseconds(
             [partial(cublas.linear, x, dense.copy()) for _ in copies(dense.nbytes)]
         )
-    text.field("bf16 cuBLAS", f"{theirs:.1f} us, {theirs / ours:.2f} times as long")
+    text.field(label, f"{theirs:.1f} us, {theirs / ours:.2f} times as long")
