@@ -1,3 +1,3 @@
 """Shapes, checks, formats, formulas and ops as data. Nothing here imports the other packages."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

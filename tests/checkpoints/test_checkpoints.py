@@ -151,6 +151,15 @@ def test_a_version_2_file_still_opens():
     assert_same_bits(cq.dequantize(asymmetric), np.array([[-3, 12, 1], [-30, -2, 0]], BFLOAT16))
 
 
+def test_a_version_3_file_still_opens():
+    loaded = cq.load(Path(__file__).parents[1] / "data" / "version-3.safetensors")
+    formats = {name: name for name in ("q4_k", "q5_k", "q6_k", "q5_0")} | {"layer.weight": "nvfp4"}
+    for name, format in formats.items():
+        values = loaded[f"values of {name.replace('.', ' ')}"]
+        assert loaded[name].format == format and values.any()
+        assert_same_bits(cq.dequantize(loaded[name], FLOAT32), values)
+
+
 @pytest.mark.parametrize(("format", "version"), [("nvfp4", "1"), ("int4", "2")])
 def test_a_file_has_the_oldest_version_that_holds_it(path, format, version):
     cq.save(path, {"a": cq.quantize(A, "int8"), "b": cq.quantize(B, format)})

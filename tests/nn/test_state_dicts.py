@@ -1,4 +1,4 @@
-"""A state dict says how its weights are packed, and what version 0.2.0 stored still opens."""
+"""A state dict says how its weights are packed, and what each release stored still opens."""
 
 import copy
 import io
@@ -14,6 +14,7 @@ from cuquant.nn import Linear, from_pretrained, quantize_model
 from tests.nn.models import assert_near, logits, packed_names, tiny
 
 RELEASED = Path(__file__).parents[1] / "data" / "models-0.2.0"
+FUSED_RELEASE = RELEASED.with_name("models-0.3.0")
 # Within each list, the parts have the same shapes.
 LOOK_ALIKES = [
     [cq.Quantizer("nf4"), cq.Quantizer("int4", block=64)],
@@ -114,3 +115,22 @@ def test_released_pickled_modules_open():
     routing = torch.tensor([[0], [1], [0]]), torch.ones(3, 1)
     assert torch.equal(linear(want["x"]), want["linear"])
     assert torch.equal(experts(want["x"], *routing), want["experts"])
+
+
+def test_a_released_fused_model_opens():
+    want = load_file(FUSED_RELEASE / "outputs.safetensors")["logits"].float()
+    pickled = torch.load(FUSED_RELEASE / "model.pt", weights_only=False)
+    for model in (pickled, from_pretrained(FUSED_RELEASE / "folder")):
+        assert len(packed_names(model)) == 7
+        assert (logits(model) - want).norm() <= 0.01 * want.norm()
+
+
+@torch.no_grad()
+def test_a_released_embedding_k_quant_and_act_order_layer_open():
+    want = load_file(FUSED_RELEASE / "outputs.safetensors")["modules"]
+    modules = torch.load(FUSED_RELEASE / "modules.pt", weights_only=False)
+    assert torch.equal(modules(torch.arange(6)), want)
+    for each in modules.parameters():
+        each.zero_()
+    modules.load_state_dict(load_file(FUSED_RELEASE / "state-dict.safetensors"))
+    assert torch.equal(modules(torch.arange(6)), want)
