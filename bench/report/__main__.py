@@ -10,7 +10,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from bench.report import models, plots
+from bench.report import models, plots, speed_plot
 from bench.report.plots import Row
 from bench.report.tables import figure, table
 from cuquant.cuda.runtime.sources import digest
@@ -28,6 +28,8 @@ VARIANTS = {
     "fp8 with one scale, over fp8 by rows": ("fp8 tensor", "fp8 rows"),
 }
 TOKENS = r" [MT]=(\d+)"
+STEPS, ATTENTION = r"\w+_norm|rope|route|embedding", "attention|append_kv"
+SORTING = "humming with its sort"
 
 
 def peer_table(rows: list[Row]) -> str:
@@ -171,19 +173,32 @@ def chosen(report: dict[str, Any], pattern: str, with_target: bool = False) -> l
     return [row for row in matching if row["target"] or not with_target]
 
 
+def with_sorts(rows: list[Row], sorts: bool) -> list[Row]:
+    """With only the peers whose times include sorting the tokens, or only the others."""
+
+    def peers(row: Row) -> dict[str, float]:
+        return {name: us for name, us in row["peers"].items() if name.startswith(SORTING) == sorts}
+
+    return [row | {"peers": peers(row)} for row in rows]
+
+
 def sections(report: dict[str, Any]) -> dict[str, str]:
-    memory_bound = chosen(report, "(?!linear|invariant|spaced|moe|sweep|training|GGUF)")
+    memory_bound = chosen(
+        report, f"(?!linear|invariant|spaced|moe|sweep|training|GGUF|gated|{STEPS}|{ATTENTION})"
+    )
+    experts = chosen(report, "moe_linear", with_target=True)
     return {
         "origin": origin(report),
         "versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-        "products": grid(chosen(report, "linear (?!.* x )", with_target=True)),
+        "products": grid(chosen(report, "linear (?!.* x |bfloat16)", with_target=True)),
         "variants": variants(report["rows"]),
         "spaced": grid(chosen(report, "spaced")),
         "pairs": grid(chosen(report, "linear .* x ")),
         "training": peer_table(chosen(report, "training")),
         "invariant": grid(chosen(report, "invariant")),
-        "experts": grid(chosen(report, "moe_linear", with_target=True)),
-        "skewed": grid(chosen(report, "moe_linear.* skewed")),
+        "experts": grid(with_sorts(experts, True)),
+        "unsorted": grid([row for row in with_sorts(experts, False) if row["peers"]]),
+        "skewed": grid(with_sorts(chosen(report, "moe_linear.* skewed"), True)),
         "expert_layers": grid(chosen(report, "moe ")),
         "missed": missed(report["rows"]),
         "calls": call_cost_table(report["call_cost"]),
@@ -193,18 +208,11 @@ def sections(report: dict[str, Any]) -> dict[str, str]:
         "layers": grid(chosen(report, f"sweep linear (?!.*{plots.SWEPT_SHAPE})")),
         "compared": peer_table([row for row in memory_bound if row["peers"]]),
         "spread": spread(memory_bound),
-    }
-
-
-def layer_sections(report: dict[str, Any]) -> dict[str, str]:
-    """The kernels of a decoder layer other than its quantized GEMMs."""
-    return {
-        "layer_origin": f"one {report['gpu']}",
-        "norms": best_peer_table(chosen(report, r"\w+_norm|rope|route|embedding")),
+        "norms": best_peer_table(chosen(report, STEPS)),
         "plain": grid(chosen(report, "linear bfloat16")),
         "gated": grid(chosen(report, "gated")),
         "gguf": grid(chosen(report, "GGUF")),
-        "attention": by_cache_format(chosen(report, "attention|append_kv")),
+        "attention": by_cache_format(chosen(report, ATTENTION)),
     }
 
 
@@ -213,19 +221,19 @@ def main() -> None:
     add = partial(parser.add_argument, type=Path)
     add("json", nargs="?", default=RESULTS / "h100.json", help="a run of python -m bench")
     add("--portable", default=RESULTS / "h200-portable.json", help="the same with --portable")
-    add("--layer", default=RESULTS / "h200-layer.json", help="the same for the rest of a layer")
     add("--models", default=RESULTS / "h200-models.json", help="a run of python -m bench.models")
     add("--jobs", default=RESULTS / "h100-models.json", help="one for loading")
     add("--tuning", default=RESULTS / "h200-fine-tuning.json", help="a run of bench.fine_tuning")
     add("--vllm", default=RESULTS / "h200-vllm.json", help="a run of python -m bench.serving")
     runs = {name: json.loads(path.read_bytes()) for name, path in vars(parser.parse_args()).items()}
     report = runs["json"]
-    fields = sections(report) | layer_sections(runs["layer"])
+    fields = sections(report)
     fields |= models.sections(runs["models"], runs["jobs"], runs["vllm"], runs["tuning"])
     fields["portable"] = grid(runs["portable"]["rows"])
     template = Template((HERE / "performance.md.in").read_text())
     (DOCS / "performance.md").write_text(template.substitute(fields))
     plots.draw_all(report["rows"], DOCS / "plots")
+    speed_plot.draw(runs["models"], runs["vllm"], DOCS / "plots" / "models.png")
 
 
 if __name__ == "__main__":
