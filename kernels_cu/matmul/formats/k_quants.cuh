@@ -47,6 +47,16 @@ struct Decoder<KQuant<kCodeBits, kBlock>, T> {
                                    ? exact_fma(first, Element::kMiddle, -scales.minimum())
                                    : scales.scale(1));
   }
+
+  // For the TF32 fallback: a weight in float32. `index` picks a code of a decoded pair, and `half`
+  // is the half of the run in which that lies.
+  DEVICE static float weight_of(u32 pair, int index, typename Element::Scales scales, int half) {
+    constexpr u32 kZero = Half<T>::kMagic + (Element::kHasMinimum ? 0 : Element::kMiddle);
+    pair = subtract_pairs<T>(pair, pair_of(kZero));
+    const float element = index ? second_of_pair<T>(pair) : first_of_pair<T>(pair);
+    return Element::kHasMinimum ? exact_fma(element, scales.scale(0), -scales.minimum())
+                                : exact_mul(element, scales.scale(half));
+  }
 };
 
 // The encoding and the layout of the headers, as formats/scales.cuh has them for other formats.
@@ -66,11 +76,19 @@ struct KQuantHeaders {
   DEVICE int column(int k) const { return u32(k) / Element::kBlockValues * Element::kHeaderWords; }
 };
 
-// Every weight is a multiple of 2^-24, as float16's subnormals are, so none underflows and there is
-// no prescale. Nor is there a TF32 fallback: a weight that is too large for T becomes infinite, as
-// it does in `dequantize`.
-template <class Codes, class T>
-struct Factors<KQuantScale, Codes, T> {
+// Every factor, addend and weight is a multiple of 2^-24, as float16's subnormals are, so none
+// underflows and there is no prescale. bfloat16 holds the largest too.
+//
+// In float16 a block has factors if d and dmin are under 2 in magnitude, which keeps all three
+// under 2^14 whatever its other bytes are. That is stricter than need be, but it is the top bit of
+// each exponent, so one instruction tests a header's first word, or the OR of many. The GEMV
+// kernels need no such test, since they look for overflow in their sums.
+template <int kBits, int kBlock, class T>
+struct Factors<KQuantScale, Decoder<KQuant<kBits, kBlock>, T>, T> {
   static constexpr int kPrescale = 0;
-  static constexpr bool kAlwaysHasFactor = true;
+  static constexpr bool kAlwaysHasFactor = kSame<T, bf16>;
+  static constexpr u32 kTwo = Half<f16>::power(1);
+  static constexpr u32 kLargeBits = KQuant<kBits, kBlock>::kHasMinimum ? pair_of(kTwo) : kTwo;
+
+  DEVICE static bool has_factor(u32 outer) { return kAlwaysHasFactor || !(outer & kLargeBits); }
 };

@@ -1,12 +1,13 @@
 // How K-quants (formats/k_quants.cuh) pass through a stage of gemm.cu. Their nibbles are copied as
 // any 4-bit codes are. This file has the producer's part for the high bits and the headers, and the
-// consumers' Readers (readers.cuh).
+// consumers' Readers (readers.cuh) and TF32 fallback (tf32_stage.cuh).
 //
 // Needs:    a stage's part of a row lies within one block, unless blocks are single runs.
 #pragma once
 
 #include <matmul/gemm/producer_scales.cuh>
 #include <matmul/gemm/readers.cuh>
+#include <matmul/gemm/tf32_stage.cuh>
 
 // Starts copying a stage's high bits. They come by cp.async on sm_90 too, since a row may have only
 // 8 bytes of them, and TMA needs 16.
@@ -31,6 +32,23 @@ DEVICE void copy_high_bits(typename C::StageScales& target, const typename C::We
   }
 }
 
+// Tells the consumers whether the stage needs the TF32 fallback. `outers` is the OR of the first
+// words of this lane's headers.
+template <class C>
+DEVICE void write_path(typename C::StageScales& target, u32 outers) {
+  if constexpr (!FactorOf<C>::kAlwaysHasFactor) {
+    const bool has_factors = __all_sync(kAllLanes, FactorOf<C>::has_factor(outers));
+    if (lane_index() == 0) target.path = has_factors ? kOneMultiply : kTf32Fallback;
+  }
+}
+
+// Under batch invariance the fallback adds only the blocks that have no factors, and the stage's
+// factors serve for the rest (mainloop.cuh). So there those blocks get a d and dmin of 0.
+template <class C>
+DEVICE u32 staged_outer(u32 outer) {
+  return C::kInvariant && !FactorOf<C>::has_factor(outer) ? 0 : outer;
+}
+
 // Turns a stage's headers into factors and addends. A lane takes two adjacent rows in each pass.
 template <class C>
 DEVICE void load_headers(typename C::StageScales& target, const typename C::Weight& weight,
@@ -42,6 +60,7 @@ DEVICE void load_headers(typename C::StageScales& target, const typename C::Weig
   constexpr int kBatch = kPasses % 2 == 0 && kInnerWords <= 2 ? 2 : 1;
   const u32* first = weight.scales.values + weight.scale_index(at.expert, 0, at.column);
   const u32 first_inner = 1 + u32(at.column) % Element::kBlockValues / (2 * kRunValues);
+  u32 outers = 0;
 #pragma unroll 1
   for (int own = 2 * lane_index(); own < C::kWeightRows; own += kBatch * 2 * kWarp) {
     u32 outer[kBatch][2], inner[kBatch][2][kInnerWords];
@@ -60,8 +79,9 @@ DEVICE void load_headers(typename C::StageScales& target, const typename C::Weig
       const int pass = i / C::kRowChunks, run = i % C::kRowChunks, row = own + pass * 2 * kWarp;
       const auto of_row = [&](int odd) {
         const u32 bytes = inner[pass][odd][run / 2] >> run % 2 * 16;
-        return DecodeOf<C>::Codes::factors_of({outer[pass][odd], bytes});
+        return DecodeOf<C>::Codes::factors_of({staged_outer<C>(outer[pass][odd]), bytes});
       };
+      if (run == 0) outers |= outer[pass][0] | outer[pass][1];
       const u32 even = of_row(0), odd = of_row(1);
       const u32 firsts = __byte_perm(even, odd, kLowHalves);
       const u32 seconds = __byte_perm(even, odd, kHighHalves);
@@ -73,6 +93,7 @@ DEVICE void load_headers(typename C::StageScales& target, const typename C::Weig
       }
     }
   }
+  write_path<C>(target, outers);
 }
 
 // The same for q5_0, whose headers also hold the high bits. Consecutive lanes go along a row's
@@ -84,6 +105,7 @@ DEVICE void load_run_headers(typename C::StageScales& target, const typename C::
   const int run = lane_index() % C::kRowChunks;
   const int column = min(at.column + run * kRunValues, weight.columns() - 1);
   const u32* first = weight.scales.values + weight.scale_index(at.expert, 0, column);
+  u32 outers = 0;
 #pragma unroll 1
   for (int own = lane_index() / C::kRowChunks * 2; own < C::kWeightRows;
        own += kBatch * kPassRows) {
@@ -99,11 +121,14 @@ DEVICE void load_run_headers(typename C::StageScales& target, const typename C::
       const int row = own + i / 2 * kPassRows + i % 2;
       *reinterpret_cast<u32*>(target.high + target.high_offset(row, 4 * run)) = headers[i].word[1];
       if (i % 2) continue;
+      outers |= headers[i].word[0] | headers[i + 1].word[0];
       const u32 factors = pack_pair<typename C::MmaOp::Operand>(
-          first_of_pair<f16>(headers[i].word[0]), first_of_pair<f16>(headers[i + 1].word[0]));
+          first_of_pair<f16>(staged_outer<C>(headers[i].word[0])),
+          first_of_pair<f16>(staged_outer<C>(headers[i + 1].word[0])));
       target.write(target.offset_of(row, run), {factors});
     }
   }
+  write_path<C>(target, outers);
 }
 
 // For x W^T. The nibbles are stored in the MMA's order, so lane 4g + t loads only word t of each
@@ -199,4 +224,59 @@ struct Reader<C, kTransposedW, KQuant<kBits, kBlock>> : Reader<C, kTransposedW, 
   }
 
   DEVICE static PairScales scales_of(const Raw& raw, int, int, int k8) { return raw.scales[k8]; }
+};
+
+template <class C>
+struct Tf32Scaler<C, true> {
+  using T = typename C::MmaOp::Operand;
+  using Decode = DecodeOf<C>;
+  using Factor = FactorOf<C>;
+  using Element = typename C::Weight::Element;
+  using Weights = Fragments<C::kMmaTilesN>;
+
+  const Reader<C>& reader;
+  const typename C::Weight& weight;
+  TileOrigin origin;
+
+  // The scales of the first or the second weight of the pair that starts at `at`.
+  DEVICE typename Element::Scales fetch(Position at, int second) const {
+    const int column = min(origin.column + at.column, weight.columns() - 1);
+    const int row = min(origin.row + at.row + (C::kTransposed ? second : 0), weight.rows - 1);
+    const u32* header = weight.scales.values + weight.scale_index(origin.expert, row, column);
+    if constexpr (Element::kHasHighInHeader) {
+      return {header[0]};
+    } else {
+      const u32 run = u32(column) / kRunValues % Element::kBlockRuns;
+      return {header[0], header[1 + run / 2] >> run % 2 * 16};
+    }
+  }
+
+  // The stage has zeros for the blocks without factors already: see staged_outer.
+  DEVICE Weights fast_part(const typename Reader<C>::Raw& raw, int) const {
+    Weights codes = reader.decode(raw);
+    codes.each([&](u32& pair, int n_tile, int half, int k8) {
+      pair = Decode::scaled(pair, reader.scales_of(raw, n_tile, half, k8));
+    });
+    return codes;
+  }
+
+  DEVICE ScaledTf32Weights<T> tf32_weights(const Weights& codes, int step, int n_tile,
+                                           int k8) const {
+    ScaledTf32Weights<T> tf32;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Position at = reader.position(step, n_tile, half, k8);
+      const int half_of_run = u32(at.column) % kRunValues / Element::kGroup;
+      const auto& pairs = codes.pair[n_tile];
+      const Words<4> of_row{pairs[0][half], pairs[0][2 + half], pairs[1][half], pairs[1][2 + half]};
+#pragma unroll
+      for (int second = 0; second < 2; ++second) {
+        auto scales = fetch(at, second);
+        if (C::kInvariant && Factor::has_factor(scales.outer)) scales.outer = 0;
+        tf32.values[half][second] =
+            Decode::Codes::weight_of(word_at(of_row, k8), second, scales, half_of_run);
+      }
+    }
+    return tf32;
+  }
 };

@@ -31,9 +31,13 @@ struct Mainloop {
   static constexpr int kBatchSteps =
       kHopper && !C::kTransposed && kMmaTilesM == 2 ? C::kSteps / 2 : 1;
   // Whether the last K block stops at K, instead of multiplying the zeros beyond it. In a
-  // batch-invariant x W, that branch would make ptxas serialize every wgmma.
+  // batch-invariant x W, that branch would make ptxas serialize every wgmma, and so it would beside
+  // a K-quant's batch-invariant fallback.
+  static constexpr bool kStopSerializes =
+      C::kInvariant &&
+      (C::kTransposed || (kHopper && kIsKQuant<typename W::Element> && !Factor::kAlwaysHasFactor));
   static constexpr bool kStopsAtK =
-      C::kReadMode != kReorderedX && kBatchSteps == 1 && !(C::kInvariant && C::kTransposed);
+      C::kReadMode != kReorderedX && kBatchSteps == 1 && !kStopSerializes;
   // 16-bit weights need no decoding, so they are read straight into a wgmma's operand registers.
   // That must wait until the previous batch, which is still reading those, has finished.
   static constexpr bool kReadsOperands = kHopper && kSame<typename W::Element, Plain>;
@@ -136,14 +140,16 @@ struct Mainloop {
   }
 
   DEVICE void add_tf32_k_block(const KLoop<C>& loop) {
-    const Tf32Stage<C> tf32{reader, loop.producer.operands.weight,
-                            loop.work.template origin<C>(loop.k_block), loop.stage(), valid_m};
+    const Tf32Stage<C> tf32{
+        {reader, loop.producer.operands.weight, loop.work.template origin<C>(loop.k_block)},
+        loop.stage(),
+        valid_m};
     auto raw = reader.first(loop.stage(), loop.scales());
 #pragma unroll 1
     for (int step = 0; step < C::kSteps; ++step) {
       if (step > 0) raw = reader.next(raw, loop.stage(), loop.scales(), step);
       if constexpr (C::kInvariant) {
-        Weights fast[1] = {tf32.fast_part(reader.decode(raw), step)};
+        Weights fast[1] = {tf32.scaler.fast_part(raw, step)};
         multiply<C::kBlockM>(fast, loop.stage(), step);
         wait_for_mmas();
       }

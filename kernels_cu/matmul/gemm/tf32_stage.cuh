@@ -7,8 +7,9 @@
 #include <matmul/gemm/scheduler.cuh>
 #include <matmul/mma/tf32.cuh>
 
-template <class C>
-struct Tf32Stage {
+// Makes the fallback's operands from decoded codes. k_quant_stage.cuh has the form for K-quants.
+template <class C, bool = kIsKQuant<typename C::Weight::Element>>
+struct Tf32Scaler {
   using T = typename C::MmaOp::Operand;
   using Decode = DecodeOf<C>;
   using Factor = FactorOf<C>;
@@ -17,8 +18,6 @@ struct Tf32Stage {
   const Reader<C>& reader;
   const typename C::Weight& weight;
   TileOrigin origin;
-  const typename C::Stage& stage;
-  int valid_m;
 
   // The scales and zero points of the two weights in a pair.
   struct Fetched {
@@ -43,7 +42,8 @@ struct Tf32Stage {
 
   // For batch invariance: a step's operands exactly as the fast path makes them, with zeros in
   // place of the weights whose scales have no factors.
-  DEVICE Weights fast_part(Weights codes, int step) const {
+  DEVICE Weights fast_part(const typename Reader<C>::Raw& raw, int step) const {
+    Weights codes = reader.decode(raw);
     codes.each([&](u32& pair, int n_tile, int half, int k8) {
       const Fetched fetched = fetch(step, n_tile, half, k8);
       const auto factor = [&](u32 scale) {
@@ -73,6 +73,15 @@ struct Tf32Stage {
     }
     return tf32;
   }
+};
+
+template <class C>
+struct Tf32Stage {
+  using Weights = Fragments<C::kMmaTilesN>;
+
+  Tf32Scaler<C> scaler;
+  const typename C::Stage& stage;
+  int valid_m;
 
   // Adds one K step. With C::kInvariant it adds only what fast_part left out, to accumulators that
   // are still prescaled. Otherwise it adds the whole step, and the prescale has been removed.
@@ -85,8 +94,8 @@ struct Tf32Stage {
                     lane_index() % 4 * sizeof(u32);
 #pragma unroll
       for (int n_tile = 0; n_tile < C::kMmaTilesN; ++n_tile) {
-        tf32_weights(codes, step, n_tile, k8).each_pass([&](auto pass) {
-          if constexpr (C::kInvariant) pass.undo_rescale *= power_of_two(Factor::kPrescale);
+        scaler.tf32_weights(codes, step, n_tile, k8).each_pass([&](auto pass) {
+          if constexpr (C::kInvariant) pass.undo_rescale *= power_of_two(FactorOf<C>::kPrescale);
           const int count = kept_in_register(valid_m);
 #pragma unroll
           for (int m_tile = 0; m_tile < kMmaTilesM; ++m_tile) {

@@ -25,20 +25,26 @@ struct Chunk<W, true> {
     return {};
   }
 
+  // The main loop takes every chunk, and finds out afterwards: see GemvWarp::has_overflowed.
   template <class Decode>
   DEVICE bool has_factor() const {
     return true;
   }
 
-  template <class Decode>
-  DEVICE PairScales pair_scales() const {
-    typename Element::Scales scales{header};
-    if constexpr (!Element::kHasHighInHeader) {
+  // The whole warp must call this.
+  DEVICE typename Element::Scales scales() const {
+    if constexpr (Element::kHasHighInHeader) {
+      return {header};
+    } else {
       const u32 other = __shfl_xor_sync(kAllLanes, header, 1);
       const bool is_odd = lane_index() % 2;
-      scales = {is_odd ? header : other, is_odd ? other >> 16 : header};
+      return {is_odd ? header : other, is_odd ? other >> 16 : header};
     }
-    const u32 factors = Decode::Codes::factors_of(scales);
+  }
+
+  template <class Decode>
+  DEVICE PairScales pair_scales() const {
+    const u32 factors = Decode::Codes::factors_of(scales());
     return {factors, broadcast_half(factors, 1)};
   }
 
@@ -82,11 +88,12 @@ struct WeightCursor<W, kLaneRows, kStreaming, true> {
     }
   }
 
-  DEVICE void load(Chunk<W> (&targets)[kLaneRows], int, int ahead, bool present) const {
+  template <int kCount>
+  DEVICE void load(Chunk<W> (&targets)[kCount], int first_row, int ahead, bool present) const {
 #pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if (!present) continue;
-      const u64 block = u64(blocks[i]) + ahead / kBlockRuns;
+      const u64 block = u64(blocks[first_row + i]) + ahead / kBlockRuns;
       const u8* source = low + block * Element::kBlockBytes;
       targets[i].low = kStreaming ? load_once(source) : load_with_line(source);
       if constexpr (W::kHasHighInRows) {

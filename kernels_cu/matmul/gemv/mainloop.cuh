@@ -296,6 +296,19 @@ struct GemvWarp {
     }
   }
 
+  // For K-quants, whose main loop has no register to spare for a test of each scale. A factor,
+  // addend or weight that overflowed has left its row infinite or NaN for every token, even where x
+  // is 0. So only the first token is examined, and a NaN in the others does not cost a fallback.
+  DEVICE bool has_overflowed() const {
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneRows * kParts; ++i) {
+      const int row = i / kParts;
+      largest = max(largest, bits_of(accum[row / 2][i % kParts][row % 2 * 2]) & kMagnitudeBits);
+    }
+    return lane_index() % kStepChunks == 0 && largest >= kInfinityBits;
+  }
+
   // Fills `accum`. `during_first_loads` is called once, after the first weights are requested and
   // before x is read.
   template <class MaybeStaging, class Callback>
@@ -316,6 +329,7 @@ struct GemvWarp {
       acc = Decode::without_prescale(acc);
     }
     if constexpr (!Factor::kAlwaysHasFactor) {
+      if constexpr (kIsKQuant<typename W::Element>) needs_fallback = has_overflowed();
       if (__ballot_sync(kAllLanes, needs_fallback)) {
         // Back to the start of K.
         position.advance((position.chunks_left - (chunks - first_chunk())) / kStride);

@@ -72,3 +72,17 @@ struct Tf32Weights {
     }
   }
 };
+
+// The same for weights that are scaled already, and far from the ends of float32's range, so that
+// one pass takes them all.
+template <class T>
+struct ScaledTf32Weights {
+  float values[2][2];  // by row and by k
+
+  template <class Visit>
+  DEVICE void each_pass(Visit visit) const {
+    visit(typename Tf32Weights<T>::Pass{{to_tf32(values[0][0]), to_tf32(values[1][0]),
+                                         to_tf32(values[0][1]), to_tf32(values[1][1])},
+                                        1.0f});
+  }
+};
