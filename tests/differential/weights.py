@@ -11,7 +11,7 @@ from cuquant.core.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT8
 from cuquant.core.formats import FORMATS, INT4_ZERO, Scheme
 from tests.differential.quantizers import draw_block
 from tests.support.helpers import DTYPES, assert_within, ulp
-from tests.support.k_quants import random_k_quant
+from tests.support.k_quants import d_and_dmin, enlarge_blocks, random_k_quant
 
 K_MULTIPLE = 32
 FLOAT32_MAX = float(np.finfo(FLOAT32).max)
@@ -54,10 +54,14 @@ class Weights:
         Given the dtype of x as `extreme_for`, scales may instead be any that it can meet.
         """
         draws, format, scheme = self._case.draws, self._format, self._scheme
-        if format.is_k_quant:  # its float16 scales leave no room for extremes
+        if format.is_k_quant:
             size = 2.0**exponent / np.sqrt(max(shape[-1], 1))
             packed = random_k_quant(draws.numpy, format.name, shape, size)
-            return Weight(packed, cq.dequantize(packed, FLOAT32).astype(FLOAT64), True)
+            is_tame = extreme_for is None or not draws.chance(0.3)
+            if not is_tame:
+                chances = draws.numpy.random(d_and_dmin(packed).shape[:-1])
+                enlarge_blocks(draws.numpy, packed, chances < draws.among(0.01, 0.2, 1))
+            return Weight(packed, cq.dequantize(packed, FLOAT32).astype(FLOAT64), is_tame)
         specs = scheme.parts(shape, None, self._scale_dtype)
         size = exponent + np.log2(4 / format.element.largest / np.sqrt(max(shape[-1], 1)))
         spread, is_dyadic = 1.5, draws.chance(0.5)

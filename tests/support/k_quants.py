@@ -29,3 +29,22 @@ def random_k_quant(rng, format, shape, size=0.05, exact_terms=True):
         d = d * [1, 2 ** (bits - 1)]
     blocks[:, :4] = (d * rng.choice([-1, 1], (len(blocks), 1))).astype(FLOAT16).view(UINT8)
     return cq.QuantizedArray(data, headers, format)
+
+
+def d_and_dmin(weight):
+    """A writable view of them, `[..., blocks, 2]`. q6_k and q5_0 leave the second unused."""
+    per_block = FORMATS[weight.format].scaling.per_block
+    return weight.scales.reshape(
+        *weight.shape[:-1], weight.scales.shape[-1] // per_block, per_block
+    )[..., :4].view(FLOAT16)
+
+
+def enlarge_blocks(rng, weight, chosen):
+    """Lifts the larger of d and dmin to between 1 and 65504, in the blocks that `chosen` masks.
+
+    Both take the same power of two, so exact terms stay exact.
+    """
+    pairs = d_and_dmin(weight)
+    values = pairs[chosen].astype(FLOAT32)
+    exponents = np.frexp(np.abs(values).max(axis=-1, keepdims=True))[1]
+    pairs[chosen] = np.ldexp(values, rng.integers(1, 17, exponents.shape) - exponents)
