@@ -98,6 +98,7 @@ CASES += [
         [*TILINGS[::5], *PLANNED[-2:]], [HOPPER, HOPPER, 80], ["mxfp4", "int4-zeros"]
     )
 ]
+CASES += [{**case, "invariant": True} for case in in_turn([TILINGS[3]], [HOPPER], ["mxfp4"])]
 # Layers that quantize x as they sort it.
 CASES += [
     {

@@ -30,12 +30,10 @@ struct Mainloop {
   // before the next step is decoded, and there would be nothing to overlap.
   static constexpr int kBatchSteps =
       kHopper && !C::kTransposed && kMmaTilesM == 2 ? C::kSteps / 2 : 1;
-  // Whether the last K block stops at K, instead of multiplying the zeros beyond it. In a
-  // batch-invariant x W, that branch would make ptxas serialize every wgmma, and so it would beside
-  // a K-quant's batch-invariant fallback.
+  // Whether the last K block stops at K, instead of multiplying the zeros beyond it. Under batch
+  // invariance, that branch would make ptxas serialize every wgmma of x W, or beside a fallback.
   static constexpr bool kStopSerializes =
-      C::kInvariant &&
-      (C::kTransposed || (kHopper && kIsKQuant<typename W::Element> && !Factor::kAlwaysHasFactor));
+      C::kInvariant && (C::kTransposed || (kHopper && !Factor::kAlwaysHasFactor));
   static constexpr bool kStopsAtK =
       C::kReadMode != kReorderedX && kBatchSteps == 1 && !kStopSerializes;
   // 16-bit weights need no decoding, so they are read straight into a wgmma's operand registers.
