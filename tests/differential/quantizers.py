@@ -25,6 +25,7 @@ from tests.support.helpers import DTYPES, assert_same_bits, assert_same_parts
 from tests.support.k_quants import K_QUANTS, random_k_quant
 
 SPARE_PATCHES = 6
+MOST_EMBEDDED_VALUES = 2**24
 
 
 def _wastes_patches(matrices, rows, width):
@@ -230,6 +231,8 @@ def embedding(case):
         table = cq.quantize(table, format, **options)
     rows, width = table.shape
     shape = draws.shape(draws.among(0, 1, 1, 2, 3), max(case.budget() // max(width, 1), 1))
+    while prod(shape) * width > MOST_EMBEDDED_VALUES:  # a narrow shape may exceed its budget
+        shape = tuple(-(-length // 2) if length == max(shape) else length for length in shape)
     indices = draws.numpy.integers(0, max(rows, 1), shape if rows else (0,), index_dtype)
     want = cq.embedding(indices, table, dtype=dtype)
     if draws.chance(0.8):

@@ -211,7 +211,9 @@ def for_many_waves(device: Device, problem: Problem, tiling: GemmTiling) -> Gemm
     buffered = replace(tiling, result_row_bytes=problem.result_bytes * tiling.block_n)
     buffered = _with_stages_that_fit(device, problem, buffered)
     is_w4a8 = problem.inputs and problem.weight.converts_to_e4m3
-    chosen = buffered if buffered.stages >= _USUAL_STAGES else tiling
+    # With a 16-bit x a consumer holds two stages, and 8-bit weights need two more in flight.
+    is_w8a16 = not problem.inputs and problem.weight.element.bits == 8
+    chosen = buffered if buffered.stages >= _USUAL_STAGES + is_w8a16 else tiling
     return replace(chosen, multicast=1 if is_w4a8 else 2)
 
 
