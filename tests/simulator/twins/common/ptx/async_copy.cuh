@@ -21,7 +21,7 @@ inline void fence_async_proxy() {}
 
 // As tests/simulator/tensor_maps.py encodes it.
 struct alignas(64) TensorMap {
-  const u8* start;
+  u8* start;
   i64 item_bytes, layers, rows, columns, box_rows, box_columns, interleaves_halves;
   i64 unused[8];
 
@@ -53,34 +53,36 @@ struct alignas(64) TensorMap {
     copy(target, column, row, layer, barrier);
   }
 
-  void copy(void* target, int column, int row, int layer, Barrier& barrier) const {
+  // Calls visit(offset, byte) for each byte of a box: its swizzled offset in shared memory, and its
+  // address in the tensor, which is null outside it.
+  template <class Visit>
+  void each_byte(const void* box, int column, int row, int layer, Visit visit) const {
     const i64 width = box_columns * item_bytes;
     const i64 pitch = columns * item_bytes;
-    if (u64(target) % (8 * width) || column * item_bytes % 16) sim::fail("a misaligned box");
+    const u64 alignment = width == 16 ? 128 : 1024;  // rows of 16 bytes are not swizzled
+    if (u64(box) % alignment || column * item_bytes % 16) sim::fail("a misaligned box");
     for (i64 offset = 0; offset < box_rows * width; ++offset) {
       const i64 y = row + offset / width;
       const i64 x = column * item_bytes + offset % width;
       const bool inside = layer < layers && y < rows && x < pitch;
       const i64 stored = interleaves_halves ? y / 2 + y % 2 * (rows / 2) : y;
-      static_cast<u8*>(target)[offset ^ (offset >> 7) % (width / 16) << 4] =
-          inside ? start[(layer * rows + stored) * pitch + x] : 0;
+      visit(offset ^ (offset >> 7) % (width / 16) << 4,
+            inside ? start + (layer * rows + stored) * pitch + x : nullptr);
     }
-    barrier.account(0, box_rows * width);
+  }
+
+  void copy(void* target, int column, int row, int layer, Barrier& barrier) const {
+    each_byte(target, column, row, layer, [&](i64 offset, const u8* byte) {
+      static_cast<u8*>(target)[offset] = byte ? *byte : 0;
+    });
+    barrier.account(0, box_rows * box_columns * item_bytes);
   }
 
   void store_box(const void* source, int column, int row) const {
     expect_rank(3);
-    const i64 width = box_columns * item_bytes;
-    const i64 pitch = columns * item_bytes;
-    if (u64(source) % (8 * width) || column * item_bytes % 16) sim::fail("a misaligned box");
-    for (i64 offset = 0; offset < box_rows * width; ++offset) {
-      const i64 y = row + offset / width;
-      const i64 x = column * item_bytes + offset % width;
-      if (y < rows && x < pitch) {
-        const_cast<u8*>(start)[y * pitch + x] =
-            static_cast<const u8*>(source)[offset ^ (offset >> 7) % (width / 16) << 4];
-      }
-    }
+    each_byte(source, column, row, 0, [&](i64 offset, u8* byte) {
+      if (byte) *byte = static_cast<const u8*>(source)[offset];
+    });
   }
 };
 
