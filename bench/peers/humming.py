@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import cuquant as cq
 from bench.harness import Peer
+from bench.peers import SORTING
 from bench.peers.gemm import REQUANTIZED, dense_weight, fp8_codes
 from cuquant.core.arrays import round_up
 
@@ -25,7 +26,6 @@ WEIGHT_CONFIGS: dict[str, dict[str, Any]] = {
 }
 # Multiples of rows and depth: none, those to which vLLM pads, and those of humming's widest tiles.
 PADDINGS = (1, 1), (256, 128), (512, 128)
-SORTING = "humming with its sort"
 
 
 class Settings(NamedTuple):
@@ -81,14 +81,14 @@ def _dense(settings: Settings, x: Any, weight: Any, bias: Any) -> Callable[[], A
     return partial(_with_inputs(layer, x), tuning_config={**tuning, "use_pdl": settings.use_pdl})
 
 
-def _sort(indices: Any, block_m: int, experts: int) -> Callable[[], Any]:
+def _vllm_sort(indices: Any, block_m: int, experts: int) -> Callable[[], Any]:
     """humming has no kernel that sorts. This is the one that vLLM runs before it."""
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
     return partial(moe_align_block_size, indices, block_m, experts)
 
 
-def _sorted(indices: Any, block_m: int, experts: int) -> Callable[[], Any]:
+def _sorted_beforehand(indices: Any, block_m: int, experts: int) -> Callable[[], Any]:
     from humming.testing.data import generate_moe_tensors
 
     lists = generate_moe_tensors(indices, experts, "indexed", block_m)[-3:]
@@ -100,7 +100,8 @@ def _experts(settings: Settings, x: Any, indices: Any, weight: Any, bias: Any) -
 
     layer = _layer(settings, x, weight, bias)
     tuning = get_heuristics_config(layer.humming_config, indices.numel(), gemm_type="indexed")
-    sort = (_sort if settings.sorts else _sorted)(indices, tuning["block_shape"][0], len(weight))
+    prepare_sort = _vllm_sort if settings.sorts else _sorted_beforehand
+    sort = prepare_sort(indices, tuning["block_shape"][0], len(weight))
 
     def call() -> Any:
         order, experts, padded = sort()

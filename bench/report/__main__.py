@@ -10,6 +10,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from bench.peers import SORTING
 from bench.report import models, plots, speed_plot
 from bench.report.plots import Row
 from bench.report.tables import figure, table
@@ -29,7 +30,6 @@ VARIANTS = {
 }
 TOKENS = r" [MT]=(\d+)"
 STEPS, ATTENTION = r"\w+_norm|rope|route|embedding", "attention|append_kv"
-SORTING = "humming with its sort"
 
 
 def peer_table(rows: list[Row]) -> str:

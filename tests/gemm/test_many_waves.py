@@ -26,12 +26,12 @@ def test_the_bits_are_those_of_small_tiles(kernels, inputs, name, options):
     """Each CTA takes several tiles, and the last ones along M and N are ragged."""
     if kernels.device.architecture != HOPPER:
         pytest.skip("needs sm_90")
-    # x's scales come by TMA only where they are a multiple of four.
+    # x's scales come by TMA only where a token has a multiple of four of them.
     shapes = [(1100, 7168, 1024), (1100, 8528, 672), (2100, 4096, 32), (700, 7168, 1664)]
     one_cluster = H100._replace(sms=2, largest_cluster=2)
     backend = kernels if kernels.is_gpu else type(kernels)(one_cluster)
     for tokens, n, k in shapes if kernels.is_gpu else [(259, 32, 416 if inputs else 64)]:
-        n, k = (n // 32 * 32, k) if "transpose" in options else (n, k)
+        n = n // 32 * 32 if "transpose" in options else n
         x = quantized(inputs, varied((tokens, k), FLOAT32)) if inputs else normal((tokens, k))
         weight = packed_weight(name, *((k, n) if "transpose" in options else (n, k)))
         with backend.active():

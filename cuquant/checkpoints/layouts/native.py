@@ -18,8 +18,9 @@ from cuquant.checkpoints.files.stored import Entry, File, Parts, Stored, present
 from cuquant.checkpoints.layouts import act_order
 from cuquant.checkpoints.layouts.settings import Settings, claim
 from cuquant.core.arrays import INT32, UINT8
+from cuquant.core.formats import FORMATS
 from cuquant.interop import as_array, to_host
-from cuquant.quantized.array import FORMATS, PART_NAMES, QuantizedArray
+from cuquant.quantized.array import PART_NAMES, QuantizedArray
 
 LAYOUT = "cuquant"
 ACTIVATIONS = "activations"  # in the config: another tool's settings for them, carried along
