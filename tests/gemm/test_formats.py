@@ -97,6 +97,21 @@ def test_no_scale_is_out_of_range(kernels, name, dtype):
         check_product(kernels, x, weight, None, FLOAT32, transpose=True)
 
 
+@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
+@pytest.mark.parametrize("block", [32, 128])
+@pytest.mark.parametrize("path", [*PATHS, (130, False)], ids=str)
+def test_padding_does_not_overflow_under_a_huge_scale(any_kernels, path, block, dtype):
+    """K ends within a K block and within a group, and code 0 would be -8 times the scale."""
+    tokens, transpose = path
+    values = np.random.default_rng(1).integers(-1, 2, (11, 160)).astype(FLOAT32)
+    weight = cq.quantize(values, "int4", block=block)
+    weight.scales[...] = 2.0**125
+    matrix = matrix_of(weight, transpose)
+    x = np.eye(tokens, len(matrix), len(matrix) - 3, dtype)
+    y = cq.linear(*map(any_kernels.put, (x, weight)), dtype=FLOAT32, transpose=transpose)
+    assert_within(y, x.astype(FLOAT64) @ matrix, 0)
+
+
 def test_every_nvfp4_scale_with_every_code(kernels):
     codes = np.arange(32, dtype=UINT8) % 16
     data = np.tile(codes[0::2] | codes[1::2] << 4, (128, 1))

@@ -1,5 +1,6 @@
 """Describes a weight to the planner, and to the kernels as the `Weight` of formats/weight.cuh."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -72,6 +73,15 @@ class Weight:
         block = self.packed.scheme.block
         return block if isinstance(block, tuple) else (1, 0 if isinstance(block, str) else block)
 
+    @property
+    def _span(self) -> int | None:
+        if not self._group:
+            return None
+        span = min(self._group[1] or MAX_SPAN, MAX_SPAN)
+        # The padding past K must get a scale of its own in int4, where its code is not a zero.
+        has_nonzero_padding = self.element is INTEGER4 and not self.transpose
+        return math.gcd(span, self.columns) if has_nonzero_padding else span
+
     @cached_property
     def kind(self) -> WeightKind:
         if self.packed.scheme and self.packed.format.is_k_quant:
@@ -83,7 +93,7 @@ class Weight:
         is_interleaved = is_128x128 and self.interleaves_halves and self.rows % 128 == 0
         return WeightKind(
             self.element,
-            self._group and min(self._group[1] or MAX_SPAN, MAX_SPAN),
+            self._span,
             self.packed.scales.dtype.itemsize if self.packed.scheme else 0,
             has_zero_points=self.packed.zero_points is not None,
             has_2d_groups=self._group is not None and self._group[0] > 1,

@@ -95,10 +95,10 @@ struct Consumer {
         return;
       }
     }
-    // Calls store(i, first_token, values) for token first_token + token_offset(i).
+    // Computed here, or the compiler would keep every token's index live through the main loop.
+    const int first_token = kept_in_register(lane_token(0));
+    // Calls store(i, values) for token first_token + token_offset(i).
     const auto each_result = [&](const auto& store) {
-      // Computed here, or the compiler would keep every token's index live through the main loop.
-      const int first_token = kept_in_register(lane_token(0));
 #pragma unroll
       for (int i = 0; i < kBlockM / 4; ++i) {
         // The end of the tile is tested only every 32 tokens, to keep branches few.
@@ -106,19 +106,19 @@ struct Consumer {
         float values[C::kLaneChannels];
         mainloop.get(values, i / 2, i % 2);
         finish(values);
-        store(i, first_token, values);
+        store(i, values);
       }
     };
     if constexpr (C::kBuffersStores) {
       const auto write = [&](const auto& store) {
-        each_result([&](int i, int, const auto& values) { store(token_offset(i), 0, values); });
+        each_result([&](int i, const auto& values) { store(token_offset(i), 0, values); });
       };
-      return BufferedStores<C>{shared}.fill(epilogue, state, kept_in_register(lane_token(0)),
+      return BufferedStores<C>{shared}.fill(epilogue, state, first_token,
                                             channel - work.first_channel, write);
     }
     // `pitch` is read at each store. Widened only once, it would make their multiplications 64-bit.
     const auto store_tile = [&](const auto& target, int first_row, const int& pitch) {
-      each_result([&](int i, int first_token, const auto& values) {
+      each_result([&](int i, const auto& values) {
         const int token = first_token + token_offset(i);
         const int row = Tokens::kRouted ? __shfl_sync(kAllLanes, rows[i / 8], u32(token) % kWarp)
                                         : first_row + token;

@@ -2,8 +2,8 @@
 // memory as factors (formats/factors.cuh). It uses ordinary loads, since rows of scales lack the
 // 16-byte alignment that asynchronous copies need.
 //
-// Outside W any scale that has a factor will do: past N the results are never stored, and past K
-// the weights are multiplied by zeros.
+// Outside W any scale that gives finite weights will do: past N the results are never stored, and
+// past K the weights are multiplied by zeros.
 #pragma once
 
 #include <common/reduce.cuh>
@@ -144,9 +144,26 @@ struct GridScaleLoader {
                                 : kPasses % 3         ? kMaxPasses
                                                       : kMaxPasses / 4 * 3;
   static_assert(kPasses % kBatch == 0);
+  // Past K the codes are 0, which in int4 is an element as low as -15. That can overflow under a
+  // scale whose own weights are all finite, unless has_factor has ruled such scales out.
+  static constexpr bool kPaddingMayOverflow =
+      kSame<typename W::Element, Int4> && Factor::kAlwaysHasFactor;
 
   const W& weight;
   TileOrigin origin;
+
+  // A mask that clears the factors of this row and the next where they lie past K. No span is
+  // partly past it: see Weight._span in cuquant/cuda/gemm/weights.py.
+  DEVICE u32 mask_within_k(int row, int span) const {
+    if constexpr (kPaddingMayOverflow && C::kTransposed) {
+      const int rows_left = weight.rows - origin.row - row;
+      return rows_left > 1 ? ~0u : rows_left > 0 ? 0xFFFF : 0;
+    } else if constexpr (kPaddingMayOverflow && C::kRowSpans > 1) {
+      return origin.column + span * C::kSpan < weight.columns() ? ~0u : 0;
+    } else {
+      return ~0u;
+    }
+  }
 
   DEVICE ScalePath fill(typename C::StageScales& target) const {
     const int span = lane_index() % C::kRowSpans, own_row = lane_index() / C::kRowSpans * 2;
@@ -171,8 +188,9 @@ struct GridScaleLoader {
 #pragma unroll
       for (int pass = 0; pass < kBatch; ++pass) {
         has_factor &= Factor::has_factor(scales[pass][0]) & Factor::has_factor(scales[pass][1]);
-        target.write(target.offset_of(first + pass * kPassRows, span),
-                     {Factor::of(scales[pass][0], scales[pass][1]),
+        const int row = first + pass * kPassRows;
+        target.write(target.offset_of(row, span),
+                     {Factor::of(scales[pass][0], scales[pass][1]) & mask_within_k(row, span),
                       DecodeOf<C>::zero_pair(zeros[pass][0], zeros[pass][1])});
       }
     }

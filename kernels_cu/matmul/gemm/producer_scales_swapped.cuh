@@ -6,7 +6,7 @@
 // at least one K block, so the one that is overwritten is at least as old as the stage.
 //
 // x's scales come by TMA if their rows are aligned to 16 bytes. Otherwise they come by cp.async,
-// which competes with wgmma for the L1's data path, and costs a large GEMM about a tenth.
+// which competes with wgmma for the L1's data path, and costs a large GEMM about 15%.
 //
 // Threads:  lane 4g + t takes K block t of the four, and token g of every eight.
 #pragma once
