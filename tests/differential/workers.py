@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 
-STUCK_SECONDS = 60  # a case that takes this long has failed
+# A case that takes this long has failed. The simulator needs over a minute for the largest.
+STUCK_SECONDS = {"gpu": 60, "reference": 60, "simulator": 600}
 
 
 def _has_lost_the_gpu():
@@ -78,7 +79,7 @@ def outcomes(run, families, jobs, deadline):
                 if worker.numbers:
                     worker.begin()
             busy = [worker for worker in workers if worker.numbers]
-            stuck = [worker for worker in busy if worker.seconds > STUCK_SECONDS]
+            stuck = [worker for worker in busy if worker.seconds > STUCK_SECONDS[run.backend]]
             ready = stuck or wait(busy, timeout=0.2)
             for worker in ready:
                 yield worker.finish()
