@@ -63,18 +63,20 @@ def test_every_tiling(any_kernels, transpose, index):
     """On a GPU, CTAs take several tiles each and go round their ring many times."""
     turn = TILINGS.index((transpose, index))
     for count, name in enumerate(weights_in_turn(any_kernels, turn), turn):
-        tilings = tilings_for(any_kernels.device, name, transpose)
-        tiling = tilings[index % len(tilings)]
-        if any_kernels.is_gpu:
-            shape, splits = (2 * tiling.block_m + 3, 4 * tiling.block_n + 32, 1440), (1, 3)
-        else:
-            shape, splits = (tiling.block_m + 1, 96, 288), (1 + index % 2,)
-        tokens, outputs, k = shape
-        weight = packed_weight(name, *(outputs, k)[:: -1 if transpose else 1])
-        x, bias = normal((tokens, k), (BFLOAT16, FLOAT16)[count % 3 == 0]), normal(outputs)
-        for split in splits:
-            with forced(replace(tiling, split_k=split)):
-                check_product(any_kernels, x, with_outliers(weight), bias, FLOAT32, transpose)
+        ragged = 1440 if any_kernels.is_gpu else 288
+        # int4 has other kernels where K cuts its last group.
+        for k in (ragged, ragged - 32) if name == "int4-zeros" else (ragged,):
+            tilings = tilings_for(any_kernels.device, name, transpose, k=k)
+            tiling = tilings[index % len(tilings)]
+            if any_kernels.is_gpu:
+                tokens, outputs, splits = 2 * tiling.block_m + 3, 4 * tiling.block_n + 32, (1, 3)
+            else:
+                tokens, outputs, splits = tiling.block_m + 1, 96, (1 + index % 2,)
+            weight = with_outliers(packed_weight(name, *(outputs, k)[:: -1 if transpose else 1]))
+            x, bias = normal((tokens, k), (BFLOAT16, FLOAT16)[count % 3 == 0]), normal(outputs)
+            for split in splits:
+                with forced(replace(tiling, split_k=split)):
+                    check_product(any_kernels, x, weight, bias, FLOAT32, transpose)
 
 
 @pytest.mark.parametrize("tiling", GEMV_TILINGS, ids=case_id)
@@ -123,7 +125,7 @@ def test_multicast(kernels):
         pytest.skip("needs sm_90")
     tokens, rows, k = (1100, 3900, 544) if kernels.is_gpu else (70, 20, 448)
     for name in weights_in_turn(kernels, 0):
-        tiling = max(tilings_for(kernels.device, name))
+        tiling = max(tilings_for(kernels.device, name, k=k))
         weight = with_outliers(packed_weight(name, rows, k))
         with forced(replace(tiling, multicast=2)):
             check_product(kernels, normal((tokens, k)), weight, normal(rows), FLOAT32)

@@ -228,8 +228,8 @@ def assert_gpu_product(y, x, weight, bias, transpose=False):
     assert not wrong.any(), f"{wrong.sum()} of {y.shape} wrong, first at {wrong.argmax()}"
 
 
-def _problem_of(device, name, transpose=False, inputs=None, dtype=BFLOAT16, **options):
-    array, shape = Planner(device), (256, 256)
+def _problem_of(device, name, transpose=False, inputs=None, dtype=BFLOAT16, k=256, **options):
+    array, shape = Planner(device), (k, k)
     x = sketched_weight(array, inputs, *shape) if inputs else array(shape, dtype)
     with mock.patch.object(choice, "choose", wraps=choice.choose) as choose:
         weight = array(shape, dtype) if name == "plain" else sketched_weight(array, name, *shape)

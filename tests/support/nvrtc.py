@@ -8,6 +8,8 @@ from cuda.bindings import nvrtc
 
 from cuquant.cuda.runtime.sources import compile_options
 
+_CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+
 
 class Compiled(NamedTuple):
     registers: int
@@ -34,7 +36,7 @@ def compiled_program(kernel, options):
 
 
 def compile_kernel(kernel, architecture):
-    options = [*compile_options(kernel, architecture), "-ftz=true", "--ptxas-options=-v"]
+    options = [*compile_options(kernel, architecture), *_CUPY_OPTIONS, "--ptxas-options=-v"]
     if not any(option.startswith("-arch") for option in options):
         options.append(f"-arch=sm_{architecture}{'a' * (architecture == 90)}")
     with compiled_program(kernel, options) as (program, text):
