@@ -33,7 +33,7 @@ def _make(tmp_path, family, flags, changes):
 
 def assert_as_in_transformers(folder, outcome, limit=0.03):
     errors, _ = engines.in_a_process(engines.errors_from_transformers, folder, outcome.answers)
-    assert max(errors) <= limit
+    assert max(errors) <= limit, outcome.log
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,8 @@ def test_every_layer_is_taken_over_and_right(family, flags, settings, limit, tmp
         pytest.skip("parallelism is tested on the CPU, where every rank has a device")
     changes = {"moe_intermediate_size": 128} if family == "qwen3_moe" else {}
     folder = made(tmp_path, family, *flags, **changes)
-    outcome = engines.serve(folder, PROMPTS, **settings)
+    # Twice, since only the first batch loads kernels, and the second meets used memory.
+    outcome = engines.serve(folder, PROMPTS, PROMPTS, **settings)
     assert outcome.methods and all(name.startswith("Cuquant") for name in outcome.methods.values())
     assert_as_in_transformers(folder, outcome, limit)
 
