@@ -1,6 +1,6 @@
 """Times a LoRA step of gpt-oss-20b with random weights, and prints the figures as JSON.
 
-python -m bench.fine_tuning [--json bench/results/h200-fine-tuning.json]
+python -m bench.fine_tuning [--json bench/results/h100-fine-tuning.json]
 """
 
 import argparse

@@ -223,7 +223,7 @@ def main() -> None:
     add("--portable", default=RESULTS / "h200-portable.json", help="the same with --portable")
     add("--models", default=RESULTS / "h200-models.json", help="a run of python -m bench.models")
     add("--jobs", default=RESULTS / "h100-models.json", help="one for loading")
-    add("--tuning", default=RESULTS / "h200-fine-tuning.json", help="a run of bench.fine_tuning")
+    add("--tuning", default=RESULTS / "h100-fine-tuning.json", help="a run of bench.fine_tuning")
     add("--vllm", default=RESULTS / "h200-vllm.json", help="a run of python -m bench.serving")
     runs = {name: json.loads(path.read_bytes()) for name, path in vars(parser.parse_args()).items()}
     report = runs["json"]
