@@ -3,7 +3,7 @@
 import numpy as np
 
 import cuquant as cq
-from cuquant.core.arrays import FLOAT32, INT32, INT64
+from cuquant.core.arrays import FLOAT32, INT32, INT64, ceil_div
 from tests.support.attention import (
     CACHES,
     appended,
@@ -46,7 +46,7 @@ def attention(case):
 
     rows = draws.randint(most_rows // 2 + 1 if most_rows > 8 else 1, most_rows)
     sharing = draws.choice([count for count in (1, 2, 3, 4, 7, 8, 16, 71) if count <= rows])
-    tokens = draws.among(rows // sharing, rows // sharing, -(-rows // sharing))
+    tokens = draws.among(rows // sharing, rows // sharing, ceil_div(rows, sharing))
     batches, kv_heads = draws.among(1, 1, 2, 3), draws.among(1, 1, 2, 3)
     longest = case.budget({2**11: 3, 2**13: 4, 2**15: 2, 2**19: 0.02}) // (
         rows * batches * kv_heads

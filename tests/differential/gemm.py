@@ -16,6 +16,7 @@ from cuquant.core.arrays import (
     UINT8,
     UINT32,
     Spec,
+    ceil_div,
     round_up,
 )
 from cuquant.core.formats import FORMATS, TARGET_FORMATS
@@ -248,7 +249,7 @@ def _draw_routing(case, assignments, experts):
     """Indices that are even or skewed and may skip slots, and which slots are real."""
     draws, dtype = case.draws, case.family.among(INT32, INT64, UINT32)
     slots = draws.among(1, 2, 4, 4, 8, draws.length(12))
-    shape = (-(-assignments // max(slots, 1)), slots)
+    shape = (ceil_div(assignments, max(slots, 1)), slots)
     shares = draws.numpy.dirichlet([draws.among(0.05, 0.5, 50)] * max(experts, 1))
     indices = draws.numpy.choice(len(shares), shape, p=shares)
     padding = draws.numpy.choice([-1, -1, experts, 2**31 - 1, -(2**31), 2**32 + 2**31], shape)

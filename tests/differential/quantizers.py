@@ -232,7 +232,7 @@ def embedding(case):
     rows, width = table.shape
     shape = draws.shape(draws.among(0, 1, 1, 2, 3), max(case.budget() // max(width, 1), 1))
     while prod(shape) * width > MOST_EMBEDDED_VALUES:  # a narrow shape may exceed its budget
-        shape = tuple(-(-length // 2) if length == max(shape) else length for length in shape)
+        shape = tuple(ceil_div(length, 2) if length == max(shape) else length for length in shape)
     indices = draws.numpy.integers(0, max(rows, 1), shape if rows else (0,), index_dtype)
     want = cq.embedding(indices, table, dtype=dtype)
     if draws.chance(0.8):

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cuquant.core.arrays import ceil_div
 from cuquant.cuda.runtime.launcher import cupy
 
 FEWEST_CALLS = 4  # in one graph
@@ -21,7 +22,7 @@ def copies_for_cold_cache(nbytes: int) -> int:
 
 
 def in_rotation(calls: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
-    return list(calls) * -(-FEWEST_CALLS // len(calls))
+    return list(calls) * ceil_div(FEWEST_CALLS, len(calls))
 
 
 def replay_microseconds(replay: Callable[[], Any], stream: Any, replays: int = REPLAYS) -> float:
