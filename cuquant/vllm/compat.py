@@ -5,6 +5,7 @@ Importing this raises ImportError or AttributeError if the release does not fit.
 
 import inspect
 import re
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +55,7 @@ class Engine(NamedTuple):
     max_tokens: int  # in one call
     batch_invariant: bool
     has_lora: bool
+    layers: dict[str, Any]  # those that vLLM's own operators look up; it fills as they are built
 
 
 def current_engine() -> Engine:
@@ -62,7 +64,8 @@ def current_engine() -> Engine:
     # Experts get the tokens of all data-parallel ranks.
     tokens = config.scheduler_config.max_num_batched_tokens
     tokens *= config.parallel_config.data_parallel_size
-    return Engine(tokens, envs.VLLM_BATCH_INVARIANT, config.lora_config is not None)
+    layers = config.compilation_config.static_forward_context
+    return Engine(tokens, envs.VLLM_BATCH_INVARIANT, config.lora_config is not None, layers)
 
 
 def check_platform() -> None:
@@ -168,6 +171,22 @@ def remove_padding(method: Any) -> None:
     """vLLM pads MXFP4 experts to its kernels' tiles, and gpt-oss's 2880 would become 3072."""
     if hasattr(method, "mxfp4_backend"):
         method.maybe_roundup_sizes = lambda hidden, inner, *_: (hidden, round_up(inner, MX_BLOCK))
+
+
+def route_on_dense_logits(layer: RoutedExperts, engine: Engine) -> None:
+    """vLLM's top-k kernels ignore strides, and 0.26 lets Inductor hand them padded rows.
+
+    Inductor pads the router's GEMM to a multiple of 8 experts whenever that times faster.
+    """
+    for runner in engine.layers.values():
+        if getattr(runner, "routed_experts", None) is layer:
+            runner.router.select_experts = partial(_select, runner.router.select_experts)
+
+
+def _select(
+    select: Any, hidden_states: torch.Tensor, router_logits: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    return select(hidden_states, router_logits.contiguous(), *args, **kwargs)
 
 
 def quantizes_inputs(layer: torch.nn.Module, method: Any) -> bool:

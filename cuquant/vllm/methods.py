@@ -161,6 +161,8 @@ def _install(
             parameter = None if part is None else torch.nn.Parameter(part, requires_grad=False)
             layer.register_parameter(prefix + name, parameter)
     layer.quant_method = method
+    if isinstance(method, CuquantMoEMethod):
+        compat.route_on_dense_logits(layer, engine)
     codes = _parts(layer, next(iter(decoded)))[0]
     if codes is not None and codes.is_cuda:
         call = partial(method.sample, list(decoded.values()))

@@ -16,6 +16,7 @@ PROMPTS = [list(range(3, 73)), [5, 9, 4]]  # past the 64 tokens where 8-bit inpu
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 64}
 SIZES |= {"initializer_range": 0.08, "tie_word_embeddings": False, "max_position_embeddings": 256}
 INT4, COMPRESSED = ("--format=int4", "--block=32"), ("--layout=compressed-tensors", "--reader=vllm")
+GPT_OSS = ("--format=mxfp4", "--include=experts")
 TWO_RANKS = {"tensor_parallel_size": 2}
 
 
@@ -49,19 +50,27 @@ def assert_as_in_transformers(folder, outcome, limit=0.03):
             TWO_RANKS | {"enable_expert_parallel": True},
             0.03,
         ),
-        ("gpt_oss", ("--format=mxfp4", "--include=experts"), {}, 0.03),
+        ("gpt_oss", GPT_OSS, {}, 0.03),
     ],
     ids=["int4 TP", "nvfp4 PP", "fp8", "experts TP", "experts EP", "gpt-oss"],
 )
 def test_every_layer_is_taken_over_and_right(family, flags, settings, limit, tmp_path):
-    if engines.HAS_GPU and settings:
-        pytest.skip("parallelism is tested on the CPU, where every rank has a device")
+    if engines.HAS_GPU:
+        settings = {}  # parallelism is tested on the CPU, where every rank has a device
     changes = {"moe_intermediate_size": 128} if family == "qwen3_moe" else {}
     folder = made(tmp_path, family, *flags, **changes)
     # Twice, since only the first batch loads kernels, and the second meets used memory.
     outcome = engines.serve(folder, PROMPTS, PROMPTS, **settings)
     assert outcome.methods and all(name.startswith("Cuquant") for name in outcome.methods.values())
     assert_as_in_transformers(folder, outcome, limit)
+
+
+@pytest.mark.skipif(not engines.HAS_GPU, reason="Inductor pads GEMMs only on a GPU")
+def test_tokens_reach_their_experts_when_inductor_pads_the_router(tmp_path):
+    folder = made(tmp_path, "gpt_oss", *GPT_OSS, num_local_experts=4)
+    compilation = engines.ON_THE_GPU["compilation_config"]
+    padded = compilation | {"inductor_compile_config": {"force_shape_pad": True}}
+    assert_as_in_transformers(folder, engines.serve(folder, PROMPTS, compilation_config=padded))
 
 
 @pytest.mark.skipif(engines.HAS_GPU, reason="no kernel on a GPU takes so narrow a shard")
