@@ -19,6 +19,8 @@ from cuquant.vllm import warmup
 
 FP8_CAPABILITY = (8, 9)
 INPUT_GROUP = 128
+# Past this, decoding a dense layer's 8-bit weights to 16 bits costs more than quantizing x.
+FEW_DENSE_TOKENS = 32
 
 
 class Gemm(NamedTuple):
@@ -49,8 +51,8 @@ class Gemm(NamedTuple):
 
     def options(self, tokens: int) -> dict[str, Any]:
         """Keywords of `linear` and `moe`."""
-        inputs = None
-        if self.input_block and (tokens > FEW_TOKENS or self.batch_invariant):
+        inputs, few = None, FEW_DENSE_TOKENS if len(self.shape) == 2 else FEW_TOKENS
+        if self.input_block and (tokens > few or self.batch_invariant):
             inputs = _quantizer(self.scheme[0], self.input_block)
         return {"quantize_inputs": inputs, "batch_invariant": self.batch_invariant}
 

@@ -12,7 +12,7 @@ engines.import_vllm()
 from cuquant.checkpoints.convert.readers.vllm import OPENED  # noqa: E402
 from tests.nn.models import converted, tiny  # noqa: E402
 
-PROMPTS = [list(range(3, 73)), [5, 9, 4]]  # past the 64 tokens where 8-bit inputs begin, and short
+PROMPTS = [list(range(3, 73)), [5, 9, 4]]  # long enough for 8-bit inputs, and short
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 64}
 SIZES |= {"initializer_range": 0.08, "tie_word_embeddings": False, "max_position_embeddings": 256}
 INT4, COMPRESSED = ("--format=int4", "--block=32"), ("--layout=compressed-tensors", "--reader=vllm")
