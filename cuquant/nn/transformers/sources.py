@@ -132,6 +132,9 @@ def _outline(row: QuantizedArray, shape: Shape) -> QuantizedArray:
 
 
 def _put(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    if device == META:
-        return torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device=META)
-    return as_tensor(array).to(device)
+    """As bytes, since torch takes no NumPy array of ml_dtypes' types without a copy on the host."""
+    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device=device)
+    if device != META and array.size:
+        flat = np.require(array, requirements=("C", "W")).reshape(-1)
+        tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(flat.view(np.uint8)))
+    return tensor
