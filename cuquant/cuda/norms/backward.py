@@ -14,7 +14,7 @@ from cuquant.cuda.runtime.plan import WARP, Plan, kernel, matrix_of
 MOST_HELD_WORDS = 80  # of operands and of partial sums, in a thread
 HELD = 2  # vectors a thread, unless the row is too long
 SPARE_REGISTERS = 32  # that a thread needs besides
-PREFETCH_STEPS = 2
+SHORT_STEP_BYTES = 3 * 2**20  # if all teams together read less in a step, they prefetch two ahead
 PARTIAL_SUM_BYTES = 2**24  # at most, unless a single row of them is larger
 FEWEST_ROWS = 4  # for a team, once every SM has one: its partial sums cost as much as a row does
 SLOPES_FLOATS = 5  # in a Slopes
@@ -63,12 +63,13 @@ def norm_backward(
     count = min(max(one_each, rows // FEWEST_ROWS), one_each * ctas, rows)
     count = max(min(count, PARTIAL_SUM_BYTES // (dweight.spec.nbytes * len(totals))), 1)
     sums = _room_for_sums(plan, totals, count)
+    step_bytes = count * width * (x.dtype.itemsize + grad.dtype.itemsize)
     shape = struct(
         "BackwardShape",
         rows=rows,
         width=width,
         teams=np.int32(count),
-        prefetch_steps=np.int32(PREFETCH_STEPS),
+        prefetch_steps=np.int32(2 if step_bytes < SHORT_STEP_BYTES else 1),
         zero=np.uint32(0),
     )
     plan.launch(

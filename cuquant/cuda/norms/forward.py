@@ -22,7 +22,7 @@ FEW_ROWS_HELD = 2  # vectors a thread
 FEW_VECTORS_PER_SM = 1024  # up to here, latency matters more than bandwidth
 SPARE_REGISTERS = 24  # that a thread needs beside the vectors that it holds
 SINK_REGISTERS = 16  # more, for a sink that quantizes
-PREFETCH_BYTES = 2**22  # ahead of a CTA's own rows; four times as far, L2 loses them again
+PREFETCH_BYTES = 2**20  # ahead of a CTA's own rows; four times as far is up to 5% slower
 
 _SINK_ALONE = struct("SinkAlone")
 
