@@ -135,4 +135,4 @@ def _per_matrix(shard: Shard, scales: torch.Tensor) -> torch.Tensor:
 
 
 def _beside(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
-    return TENSORS.copy_of(array).to(tensor.device)
+    return TENSORS.copy_of(array, tensor.device)

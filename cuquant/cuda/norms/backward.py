@@ -14,7 +14,9 @@ from cuquant.cuda.runtime.plan import WARP, Plan, kernel, matrix_of
 MOST_HELD_WORDS = 80  # of operands and of partial sums, in a thread
 HELD = 2  # vectors a thread, unless the row is too long
 SPARE_REGISTERS = 32  # that a thread needs besides
-SHORT_STEP_BYTES = 3 * 2**20  # if all teams together read less in a step, they prefetch two ahead
+# In a step, each team reads one row. A step of fewer bytes than this is too short to hide a
+# prefetch, so rows are then prefetched two steps ahead, not one.
+SHORT_STEP_BYTES = 3 * 2**20
 PARTIAL_SUM_BYTES = 2**24  # at most, unless a single row of them is larger
 FEWEST_ROWS = 4  # for a team, once every SM has one: its partial sums cost as much as a row does
 SLOPES_FLOATS = 5  # in a Slopes

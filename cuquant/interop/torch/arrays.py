@@ -166,9 +166,12 @@ class TorchArrays(GpuKind, Framework):
         """A tensor that owns its memory, as autograd and torch's operators expect."""
         return torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="cpu")
 
-    def copy_of(self, array: np.ndarray) -> Array:
-        tensor = self.empty_on_host(Spec(array.shape, array.dtype))
-        self.to_host(tensor)[...] = array
+    def copy_of(self, array: np.ndarray, device: torch.device | str = "cpu") -> Array:
+        """Copied as bytes, since `torch.from_numpy` refuses the types of ml_dtypes."""
+        tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device=device)
+        if array.size and not tensor.is_meta:
+            flat = np.require(array, requirements=("C", "W")).ravel()
+            tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(flat.view(np.uint8)))
         return tensor
 
     def spec(self, array: Array) -> Spec:

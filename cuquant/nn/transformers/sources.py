@@ -15,7 +15,7 @@ from cuquant.checkpoints.files.stored import Entry
 from cuquant.checkpoints.layouts import act_order, native
 from cuquant.checkpoints.model.orientation import transposed
 from cuquant.core.arrays import VALUE_DTYPES, Shape
-from cuquant.interop.torch.arrays import TORCH_DTYPES, numpy_dtype
+from cuquant.interop.torch.arrays import TENSORS, numpy_dtype
 from cuquant.nn.packed import as_tensor
 from cuquant.nn.packing import Quantize, sharing_global_scale
 from cuquant.ops.joining import concatenate, stack
@@ -59,7 +59,7 @@ class Whole:
         tensor = self.entry.load()
         if isinstance(tensor, np.ndarray):
             return as_tensor(tensor)
-        return tensor.map(partial(_put, device=device)).astype(numpy_dtype(dtype))
+        return tensor.map(partial(TENSORS.copy_of, device=device)).astype(numpy_dtype(dtype))
 
     def packed(
         self, quantizer: Quantizer | None, device: torch.device, fused: Quantize | None = None
@@ -75,14 +75,14 @@ class Whole:
             if quantizer is None or tensor.dtype not in VALUE_DTYPES:
                 layout = self.entry.layout
                 raise CannotPack(f"no format holds {layout}" if layout else "only partly packed")
-            values = _put(tensor, device)
+            values = TENSORS.copy_of(tensor, device)
             values = values.mT if self.is_in_out else values
             return Packed(fused(values) if fused else quantize(values, quantizer))
         q = transposed(tensor) if self.is_in_out else tensor
         if not isinstance(q, QuantizedArray) or q.axis != -1 or q.groups is not None:
             raise CannotPack("not quantized along its inputs alone")
-        q = q.map(lambda part: _put(part, device) if part.ndim else as_tensor(part))
-        return Packed(q, None if columns is None else _put(columns, device))
+        q = q.map(lambda part: TENSORS.copy_of(part, device) if part.ndim else as_tensor(part))
+        return Packed(q, None if columns is None else TENSORS.copy_of(columns, device))
 
 
 @dataclass(frozen=True)
@@ -122,19 +122,10 @@ def fused_quantizer(
         return None
     plain = (each.entry for each in sources if each.entry.first.dtype in VALUE_DTYPES)
     return sharing_global_scale(
-        quantizer, (_put(np.asarray(each.load()), device) for each in plain)
+        quantizer, (TENSORS.copy_of(np.asarray(each.load()), device) for each in plain)
     )
 
 
 def _outline(row: QuantizedArray, shape: Shape) -> QuantizedArray:
-    parts = [p if p is None else _put(p, META).repeat(*shape[:-1], 1) for p in row.parts]
+    parts = [p if p is None else TENSORS.copy_of(p, META).repeat(*shape[:-1], 1) for p in row.parts]
     return QuantizedArray.from_parts(parts, row.scheme, (shape, row.dtype))
-
-
-def _put(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """As bytes, since torch takes no NumPy array of ml_dtypes' types without a copy on the host."""
-    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device=device)
-    if device != META and array.size:
-        flat = np.require(array, requirements=("C", "W")).reshape(-1)
-        tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(flat.view(np.uint8)))
-    return tensor
